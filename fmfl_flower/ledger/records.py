@@ -1,0 +1,144 @@
+"""What the books hold. Amounts are whole minor units, positive where the silo pays the server."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from fmfl_flower.frozen import Frozen
+
+
+class Status(StrEnum):
+    ACTIVE = "active"
+    SUSPENDED = "suspended"
+    LEFT = "left"
+
+
+class Event(StrEnum):
+    """What the server did with a silo in a round."""
+
+    FIRST_CONTACT = "first contact"  # sent the starting checkpoint, free
+    SERVED = "served"  # sent the current model
+    AUDITED = "audited"  # sent the perturbed starting checkpoint, free
+    DECLINED = "declined"  # it turned this round's offer down
+    ABSENT = "absent"  # not connected, or it left this round's offer unanswered
+    BARRED = "barred"  # the mechanism kept it out
+    IDLE = "idle"  # not chosen, through no fault of its own
+
+
+class Reply(StrEnum):
+    """What became of the training that a silo was asked for."""
+
+    NOT_ASKED = "not asked"
+    MISSING = "missing"
+    MALFORMED = "malformed"
+    MEASURED = "measured"  # sound, but not aggregated: an audit, or withheld
+    AGGREGATED = "aggregated"
+
+
+class Enrolment(Frozen):
+    """What the operator knows of a silo beforehand."""
+
+    size: float | None = Field(default=None, gt=0)
+    agreed_cost: float = Field(default=1.0, gt=0)
+    declared: dict[str, float] = Field(default_factory=dict)
+    key: str | None = None  # its Ed25519 public key in hex; else the first that it signs with
+    suspended_because: str | None = None  # a standing carried over from an earlier run
+
+
+class Opening(Frozen):
+    """The first entry: the terms, on record before round 1."""
+
+    kind: Literal["opening"] = "opening"
+    mechanism: str
+    terms: dict[str, JsonValue]
+    observe: bool = False
+    start_hash: str
+    enrolments: dict[str, Enrolment] = Field(default_factory=dict)
+    # The run's other settings. Resuming with different ones is refused.
+    settings: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+class Offer(Frozen):
+    """The terms on which one silo may buy one round."""
+
+    round: int
+    price: int
+    on_delivery: int = 0
+    catch_up: int = 0
+    missed: int = 0  # the rounds that `catch_up` pays for
+    effort: float = 1.0
+    figures: dict[str, float] = Field(default_factory=dict)
+    reason: str = ""
+
+
+class Answer(Frozen):
+    accept: bool
+    reason: str = Field(default="", max_length=1000)
+    standing_order: bool = False  # written by the server for a client that never answers offers
+    key: str | None = Field(default=None, max_length=64)
+    signature: str | None = Field(default=None, max_length=128)
+
+
+class Posting(Frozen):
+    """One amount for one round.
+
+    A `held` posting is not owed yet: the model was sent and no reply came. The same posting
+    appears once more, no longer held, in the round in which it falls due.
+    """
+
+    kind: Literal["price", "catch-up", "on delivery"]
+    round: int
+    amount: int
+    held: bool = False
+
+
+class Line(Frozen):
+    """One silo in one round. It holds no other silo's figures."""
+
+    silo: str
+    event: Event
+    reply: Reply = Reply.NOT_ASKED
+    status: Status = Status.ACTIVE
+    reason: str = ""
+    contribution: float = 0.0
+    figures: dict[str, float] = Field(default_factory=dict)
+    claims: dict[str, float] = Field(default_factory=dict)
+    size: float | None = None
+    weight: float | None = None  # what its update counted for, if it was aggregated
+    delivered: float = 0.0  # the share of the amount on delivery that fell due
+    postings: tuple[Posting, ...] = ()
+    missed_fee: int = 0  # added to its arrears, which a later offer's catch-up fee clears
+    offer: Offer | None = None  # for the next round
+    answer: Answer | None = None
+
+
+class Round(Frozen):
+    kind: Literal["round"] = "round"
+    round: int
+    model_hash: str
+    cost: int  # ξ‖Δω‖²
+    revenue: int  # the sum of the postings that are not held
+    metrics: dict[str, float] = Field(default_factory=dict)  # "accuracy" and "loss", if measured
+    note: str = ""
+    lines: tuple[Line, ...]
+
+
+class Adjustment(Frozen):
+    """An act of the operator. A credit's `amount` is negative."""
+
+    kind: Literal["reinstatement", "credit"]
+    silo: str
+    amount: int = Field(default=0, le=0)
+    reason: str = Field(min_length=1)
+
+
+class Closing(Frozen):
+    """The end of a run. A later `--resume` with more rounds may follow it."""
+
+    kind: Literal["closing"] = "closing"
+    stopped_because: str
+    delivered_to: tuple[str, ...] = ()  # the silos entitled to the final model
+
+
+Entry = Opening | Round | Adjustment | Closing
