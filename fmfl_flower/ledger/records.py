@@ -44,6 +44,7 @@ class Enrolment(Frozen):
     declared: dict[str, float] = Field(default_factory=dict)
     key: str | None = None  # its Ed25519 public key in hex; else the first that it signs with
     suspended_because: str | None = None  # a standing carried over from an earlier run
+    behaviour: str | None = None  # a simulation's label, for the report; no mechanism sees it
 
 
 class Opening(Frozen):
