@@ -1,0 +1,111 @@
+"""Settings for the data, the model and a silo's local training. Loads no torch."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from fmfl_flower.frozen import Frozen
+from fmfl_flower.training.task import Kind
+
+DIGITS = "digits"
+
+
+class DataSettings(Frozen):
+    path: str = Field(
+        default=DIGITS,
+        min_length=1,
+        description="A CSV, JSON Lines or Parquet file, a folder of them, a folder of images with "
+        "one subfolder a class, or a data set on the Hugging Face hub. `digits` is scikit-learn's.",
+    )
+    silos: dict[str, str] = Field(
+        default={}, description="Real silos, as name = path. They take the place of `path`."
+    )
+    silo_column: str | None = Field(
+        default=None, description="A column of `path` that names each row's silo."
+    )
+    test: str | None = Field(
+        default=None, description="Test data. By default, the source's own test split, if any."
+    )
+    subset: str | None = Field(default=None, description="The subset of a data set on the hub.")
+    task: Kind | None = Field(
+        default=None, description="The kind of task. By default it follows from the columns."
+    )
+    input_column: str | None = Field(
+        default=None, description="The column of images, texts, prompts or chat messages."
+    )
+    target_column: str | None = Field(
+        default=None, description="The column of labels or responses."
+    )
+
+    @model_validator(mode="after")
+    def _one_way_to_name_silos(self) -> Self:
+        if self.silos and (self.silo_column or self.path != DIGITS):
+            raise ValueError("give either data.silos, or data.path with or without a silo_column")
+        return self
+
+
+class ModelSettings(Frozen):
+    name: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A model on the Hugging Face hub, or a folder. By default a small one that "
+        "fits the task: dinov2-small, all-MiniLM-L6-v2 or SmolLM2-135M-Instruct.",
+    )
+    rank: int = Field(default=8, ge=1, le=1024, description="LoRA's rank r.")
+    alpha: float | None = Field(
+        default=None, gt=0, description="LoRA's α: BA is scaled by α / r. By default α = r."
+    )
+    targets: tuple[str, ...] = Field(
+        default=(),
+        description="The names of the layers that get LoRA. By default, attention's query and "
+        "value projections, or the nearest thing that the architecture has.",
+    )
+    resolution: int | None = Field(
+        default=None,
+        ge=8,
+        le=2048,
+        description="The side in pixels to which images are resized. By default the model's own "
+        "on a GPU, and a smaller one for small images or a CPU.",
+    )
+    max_length: int = Field(
+        default=512,
+        ge=8,
+        le=131_072,
+        description="Text is cut to this many tokens, or to fewer if the model takes fewer.",
+    )
+
+
+class TrainSettings(Frozen):
+    optimiser: Literal["adamw", "sgd"] = Field(
+        default="adamw", description="A silo's optimiser. It starts afresh in every round."
+    )
+    rate: float | None = Field(
+        default=None,
+        gt=0,
+        le=100,
+        description="The learning rate. By default, one that suits the optimiser and the task.",
+    )
+    weight_decay: float = Field(default=0.0, ge=0, le=1, description="Decoupled weight decay.")
+    steps: int = Field(default=10, ge=1, le=1_000_000, description="Local steps in a round.")
+    epochs: float | None = Field(
+        default=None,
+        gt=0,
+        le=1000,
+        description="Passes over a silo's data in a round. It takes the place of `steps`.",
+    )
+    batch_size: int = Field(default=8, ge=1, le=65_536, description="Examples in a step.")
+    aggregation: Literal["mean", "frozen-a", "refactor"] = Field(
+        default="mean",
+        description="`mean` averages A and B apart, as in the paper. `frozen-a` trains only B, "
+        "which makes that mean exact. `refactor` averages BA and cuts it back to rank r.",
+    )
+    device: str | None = Field(
+        default=None,
+        pattern=r"^(cpu|cuda(:\d+)?)$",
+        description="`cpu`, `cuda` or `cuda:N`. By default the GPU, if there is one.",
+    )
+    compile: bool | None = Field(
+        default=None,
+        description="Whether a GPU compiles the model. By default only in a run that is long "
+        "enough to repay it.",
+    )
