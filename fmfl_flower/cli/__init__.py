@@ -1,0 +1,30 @@
+"""The `fmfl` command. Commands import their heavy libraries only when they run."""
+
+import os
+import pkgutil
+import sys
+from importlib import import_module
+
+import typer
+
+from fmfl_flower.errors import FmflError
+from fmfl_flower.privacy import NO_CALLS_HOME
+
+app = typer.Typer(
+    help="Fair federated fine-tuning: screen silos, measure what each gives, price the model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for module in pkgutil.iter_modules(__path__, prefix=f"{__name__}."):
+    if hasattr(found := import_module(module.name), "commands"):
+        app.add_typer(found.commands)
+
+
+def main() -> None:
+    os.environ.update(NO_CALLS_HOME)
+    try:
+        app()
+    except (FmflError, OSError) as error:
+        typer.secho(f"Error: {error}", fg=typer.colors.RED, err=True)
+        sys.exit(1)

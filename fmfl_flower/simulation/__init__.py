@@ -1,0 +1,1 @@
+"""Simulated silos: their data, their behaviour, and the engines that run them."""
