@@ -1,0 +1,144 @@
+"""What the entries add up to. Memory grows with the silos, not with the rounds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pydantic import JsonValue
+
+from fmfl_flower.ledger.chain import BrokenBooks, Row, digest
+from fmfl_flower.ledger.keys import message
+from fmfl_flower.ledger.records import (
+    Adjustment,
+    Closing,
+    Enrolment,
+    Line,
+    Opening,
+    Round,
+    Status,
+)
+
+
+@dataclass(slots=True)
+class Account:
+    """One silo's standing and money. It follows from that silo's own records alone."""
+
+    digest: str  # of all those records, and of the hashes of the entries that hold them
+    enrolment: Enrolment
+    status: Status = Status.ACTIVE
+    reason: str = ""
+    paid: int = 0
+    holds: dict[tuple[str, int], int] = field(default_factory=dict)  # (kind, round) -> amount
+    size: float | None = None
+    key: str | None = None
+    entry: int = 0  # the last entry that concerns it
+    round: int = 0  # the round of `line`
+    line: Line | None = None
+
+    @classmethod
+    def opened(cls, *, run: str, silo: str, opening: Opening) -> "Account":
+        terms: JsonValue = [opening.mechanism, opening.terms, opening.observe]
+        enrolment = opening.enrolments.get(silo) or Enrolment()
+        account = cls(digest(message("account", run, silo, terms)), enrolment)
+        account.size, account.key = enrolment.size, enrolment.key
+        if enrolment.suspended_because:
+            account.status, account.reason = Status.SUSPENDED, enrolment.suspended_because
+        return account
+
+    @property
+    def held(self) -> int:
+        return sum(self.holds.values())
+
+    @property
+    def contribution(self) -> float:
+        return self.line.contribution if self.line else 0.0
+
+    def enter(
+        self, record: Line | Adjustment, text: str, *, entry: int, entry_hash: str, round: int
+    ) -> None:
+        """Take in a record whose stored form is `text`."""
+        self.digest = digest(f"{self.digest} {entry} {entry_hash} {round} {text}".encode())
+        self.entry = entry
+        if isinstance(record, Adjustment):
+            self.paid += record.amount
+            if record.kind == "reinstatement":
+                self.status = Status.ACTIVE
+                self.reason = f"reinstated by the operator: {record.reason}"
+            return
+        self.line, self.round = record, round
+        if record.reason or record.status != self.status:
+            self.status, self.reason = record.status, record.reason
+        self.size = record.size or self.size
+        if self.key is None and record.answer and record.answer.signature:
+            self.key = record.answer.key
+        for posting in record.postings:
+            if posting.held:
+                self.holds[posting.kind, posting.round] = posting.amount
+            else:
+                self.holds.pop((posting.kind, posting.round), None)
+                self.paid += posting.amount
+
+
+class Accounts:
+    """The state of a run after the entries taken in so far."""
+
+    opening: Opening
+
+    def __init__(self, run: str) -> None:
+        self.run = run
+        self.entries = 0
+        self.silos: dict[str, Account] = {}
+        self.rounds = 0
+        self.cost = 0
+        self.revenue = 0  # net of credits
+        self.metrics: dict[str, float] = {}  # the latest that were measured
+        self.measured_in_round: int | None = None
+        self.adjustments: list[Adjustment] = []
+        self.closing: Closing | None = None
+        self.checkpoint_hashes: dict[str, str] = {}
+
+    def enter(self, row: Row) -> None:
+        entry = row.entry
+        if row.number == 0 and not isinstance(entry, Opening):
+            raise BrokenBooks("Entry 0 does not state the terms.")
+        match entry:
+            case Opening():
+                self.opening = entry
+                self.checkpoint_hashes["start"] = entry.start_hash
+                for name, enrolment in entry.enrolments.items():
+                    account = self.account(name)
+                    account.enrolment, account.key = enrolment, enrolment.key or account.key
+            case Round():
+                self.rounds, self.closing = entry.round, None
+                self.cost += entry.cost
+                self.revenue += entry.revenue
+                self.checkpoint_hashes |= {"model": entry.model_hash, "state": row.state_hash}
+                if entry.metrics:
+                    self.metrics, self.measured_in_round = entry.metrics, entry.round
+            case Adjustment():
+                self.adjustments.append(entry)
+                self.revenue += entry.amount
+            case Closing():
+                self.closing = entry
+        for record, text in silo_records(row):
+            self.account(record.silo).enter(
+                record, text, entry=row.number, entry_hash=row.hash, round=self.rounds
+            )
+        self.entries = row.number + 1
+
+    def account(self, silo: str) -> Account:
+        """Return the silo's account, opening one at its first mention."""
+        if silo not in self.silos:
+            self.silos[silo] = Account.opened(run=self.run, silo=silo, opening=self.opening)
+        return self.silos[silo]
+
+    def check_checkpoint(self, stored: Mapping[str, str]) -> None:
+        """Raise unless these are the hashes that the chain signs for, and no others."""
+        for name, _ in sorted(stored.items() ^ self.checkpoint_hashes.items()):
+            raise BrokenBooks(f"The checkpoint's {name} was edited, removed or added.")
+
+
+def silo_records(row: Row) -> list[tuple[Line | Adjustment, str]]:
+    """Return the records in `row` that each concern one silo, with their stored text."""
+    if isinstance(row.entry, Round):
+        return list(zip(row.entry.lines, row.line_texts, strict=True))
+    return [(row.entry, row.body)] if isinstance(row.entry, Adjustment) else []

@@ -1,0 +1,168 @@
+"""The ledger as a run uses it."""
+
+import hmac
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from filelock import FileLock, Timeout
+
+from fmfl_flower.errors import FmflError
+from fmfl_flower.ledger.chain import digest
+from fmfl_flower.ledger.keys import message, operator_key, operator_key_path
+from fmfl_flower.ledger.receipts import Receipt, issue_receipt
+from fmfl_flower.ledger.records import Adjustment, Closing, Opening, Round
+from fmfl_flower.ledger.store import Store
+from fmfl_flower.ledger.summary import Summary, summary_of, write_summary
+from fmfl_flower.ledger.writer import Writer
+
+
+class Checkpoint(NamedTuple):
+    """All that a run needs to go on after `round`."""
+
+    round: int
+    state: bytes
+    model: bytes
+    start: bytes
+
+
+class Ledger:
+    """One run's books, in a folder that no other run can use until `close`.
+
+    With no folder nothing is written, and a key made for the occasion signs the receipts.
+    `secret` is the same whenever a run resumes, and only the key's holder can work it out.
+    """
+
+    def __init__(self, folder: str | Path | None, *, resume: bool = False) -> None:
+        self.folder = None if folder is None else Path(folder)
+        self._store: Store | None = None
+        with ExitStack() as held:
+            if self.folder is None:
+                self._key = Ed25519PrivateKey.generate()
+            else:
+                held.callback(_claim(self.folder).release)
+                self._store = held.enter_context(closing(Store(self.folder, create=True)))
+                if not resume and not self._store.is_blank():
+                    raise FmflError(
+                        f"{self.folder} already holds a run. Resume it, or choose another folder."
+                    )
+                self._key = operator_key()
+            self._writer = Writer(self._store, self._key)
+            self._writer.catch_up()
+            self._checked_checkpoint()
+            self._held = held.pop_all()
+        self.run_id = self._writer.head.run
+        self.public_key = self._writer.head.operator_key
+        self.secret = hmac.digest(
+            self._key.private_bytes_raw(), message("secret", self.run_id), "sha256"
+        )
+
+    def begin(self, opening: Opening, start: bytes) -> None:
+        """Put the terms on record, or on resuming check that they are the ones on record."""
+        accounts = self._writer.accounts
+        if opening.start_hash != digest(start):
+            raise ValueError("start_hash is not the SHA-256 of the starting model")
+        if accounts.entries == 0:
+            self._writer.append(opening, start=start)
+            return
+        recorded = accounts.opening
+        if differences := list(_incompatibilities(recorded, opening)):
+            raise FmflError(f"Cannot resume the run in {self.folder}: {'; '.join(differences)}.")
+        amended = recorded.model_copy(
+            update={"enrolments": recorded.enrolments | opening.enrolments}
+        )
+        if accounts.rounds == 0 and opening.start_hash != recorded.start_hash:
+            # No round rests on the old starting model, and the run will use the new one.
+            amended = amended.model_copy(update={"start_hash": opening.start_hash})
+            self._writer.append(amended, start=start)
+        elif amended != recorded:
+            self._writer.append(amended)
+        elif self.folder:
+            write_summary(self.folder, accounts)  # a kill may have left it a round behind
+
+    def commit(self, round: Round, *, state: bytes, model: bytes) -> None:
+        """Record a round, with the state and the model that it leaves, wholly or not at all."""
+        if round.round != self._writer.accounts.rounds + 1:
+            raise ValueError(f"round {round.round} cannot follow {self._writer.accounts.rounds}")
+        if self._store and round.model_hash != digest(model):
+            raise ValueError("model_hash is not the SHA-256 of the model")
+        self._writer.append(round, state=state, model=model)
+
+    def checkpoint(self) -> Checkpoint | None:
+        """Return what the last whole round left, or None if the file holds no round."""
+        stored = self._checked_checkpoint()
+        return Checkpoint(self._writer.accounts.rounds, **stored) if "model" in stored else None
+
+    def adjustments(self, skip: int = 0) -> list[Adjustment]:
+        """Return the operator's entries after the first `skip`, whichever process wrote them."""
+        self._writer.catch_up()
+        return self._writer.accounts.adjustments[skip:]
+
+    def receipt(self, silo: str) -> Receipt | None:
+        """Return the silo's account as committed, signed; None before its first line."""
+        account = self._writer.accounts.silos.get(silo)
+        if account is None or account.line is None:
+            return None
+        return issue_receipt(self._key, run=self.run_id, silo=silo, account=account)
+
+    def summary(self) -> Summary:
+        return summary_of(self._writer.accounts)
+
+    def finish(self, closing: Closing) -> None:
+        """Record why the run stopped, unless the books already end by saying just that."""
+        self._writer.catch_up()
+        if closing != self._writer.accounts.closing:
+            self._writer.append(closing)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _checked_checkpoint(self) -> dict[str, bytes]:
+        if self._store is None or self._store.is_blank():
+            return {}
+        stored = self._store.checkpoint()
+        self._writer.accounts.check_checkpoint({name: digest(stored[name]) for name in stored})
+        return stored
+
+
+def _claim(folder: Path) -> FileLock:
+    """Lock the folder. The operating system lets go of the lock if the process dies."""
+    if operator_key_path().resolve().is_relative_to(folder.resolve()):
+        raise FmflError(
+            f"A run's folder gets handed to others, and {folder} would hold the signing key "
+            f"{operator_key_path()}. Choose another folder, or set FMFL_HOME."
+        )
+    lock = FileLock(folder / ".lock", thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise FmflError(f"Another run is writing to {folder}. Choose another folder.") from error
+    except OSError as error:
+        raise FmflError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
+    return lock
+
+
+def _incompatibilities(recorded: Opening, given: Opening) -> Iterator[str]:
+    before, now = (opening.model_dump(mode="json") for opening in (recorded, given))
+    for fields in (before, now):
+        del fields["start_hash"]
+        both = recorded.enrolments.keys() & given.enrolments.keys()
+        fields["enrolments"] = {name: fields["enrolments"][name] for name in both}
+    return _differences(before, now)
+
+
+def _differences(before: Any, now: Any, path: str = "") -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in sorted(before.keys() | now.keys()):
+            yield from _differences(before.get(key), now.get(key), f"{path}.{key}")
+    elif before != now:
+        yield f"{path[1:].removeprefix('settings.')} was {before!r} and is now {now!r}"

@@ -1,0 +1,21 @@
+"""Writing a file so that readers see the old one or the new one, never a part."""
+
+import secrets
+from pathlib import Path
+
+from fmfl_flower.errors import FmflError
+
+
+def replace_file(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_text(text, encoding="utf-8", newline="")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise FmflError(
+            f"Cannot write {path}: {error.strerror}. The ledger is unharmed."
+        ) from error

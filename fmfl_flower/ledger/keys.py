@@ -1,0 +1,75 @@
+"""Ed25519 keys, and signatures that are good for one purpose only."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from fmfl_flower.errors import FmflError
+
+
+def load_or_create_key(path: str | Path) -> Ed25519PrivateKey:
+    """Return the private key at `path`, first making one that only its owner can read."""
+    path = Path(path)
+    try:
+        if not path.exists():
+            _create_key(path)
+        key = serialization.load_pem_private_key(path.read_bytes(), password=None)
+    except OSError as error:
+        raise FmflError(f"Cannot use the signing key {path}: {error.strerror}.") from error
+    except (ValueError, TypeError) as error:
+        raise FmflError(f"{path} is not an unencrypted private key in PEM form.") from error
+    if not isinstance(key, Ed25519PrivateKey):
+        raise FmflError(f"{path} is not an Ed25519 key.")
+    return key
+
+
+def _create_key(path: Path) -> None:
+    pem = Ed25519PrivateKey.generate().private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with NamedTemporaryFile(dir=path.parent) as draft:
+        draft.write(pem)
+        draft.flush()
+        os.fsync(draft.fileno())
+        # A link appears whole and replaces nothing, so racing processes end up with one key.
+        with suppress(FileExistsError):
+            os.link(draft.name, path)
+
+
+def operator_key_path() -> Path:
+    return Path(os.environ.get("FMFL_HOME") or "~/.fmfl").expanduser() / "operator.key"
+
+
+def operator_key() -> Ed25519PrivateKey:
+    """Return the key that signs this operator's ledgers. It lives outside every run's folder."""
+    return load_or_create_key(operator_key_path())
+
+
+def public_hex(key: Ed25519PrivateKey) -> str:
+    return key.public_key().public_bytes_raw().hex()
+
+
+def message(purpose: str, *facts: object) -> bytes:
+    """Return the one byte string that stands for `facts`, which must be JSON values."""
+    return json.dumps([f"fmfl {purpose}", *facts], sort_keys=True, separators=(",", ":")).encode()
+
+
+def sign(key: Ed25519PrivateKey, signed: bytes) -> str:
+    return key.sign(signed).hex()
+
+
+def signature_holds(key_hex: str, signature: str, signed: bytes) -> bool:
+    """Say whether the key made the signature. A malformed key or signature does not hold."""
+    try:
+        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(key_hex))
+        key.verify(bytes.fromhex(signature), signed)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
