@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 
-from pydantic import JsonValue
-
+from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.chain import BrokenBooks, Row, digest
 from fmfl_flower.ledger.keys import message
 from fmfl_flower.ledger.records import (
@@ -36,7 +36,7 @@ class Account:
 
     @classmethod
     def opened(cls, *, run: str, silo: str, opening: Opening) -> "Account":
-        terms: JsonValue = [opening.mechanism, opening.terms, opening.observe]
+        terms = [opening.mechanism, opening.terms, opening.observe]
         enrolment = opening.enrolments.get(silo) or Enrolment()
         account = cls(digest(message("account", run, silo, terms)), enrolment)
         account.size, account.key = enrolment.size, enrolment.key
@@ -131,9 +131,17 @@ class Accounts:
             self.silos[silo] = Account.opened(run=self.run, silo=silo, opening=self.opening)
         return self.silos[silo]
 
-    def check_checkpoint(self, stored: Mapping[str, str]) -> None:
-        """Raise unless these are the hashes that the chain signs for, and no others."""
-        for name, _ in sorted(stored.items() ^ self.checkpoint_hashes.items()):
+    def known(self, silo: str) -> Account:
+        """Return the account of a silo that a user named, or say that there is none."""
+        if silo not in self.silos:
+            nearest = ", ".join(map(repr, get_close_matches(silo, self.silos, n=5, cutoff=0)))
+            raise FmflError(f"The ledger has no silo {silo!r}. The nearest names are: {nearest}.")
+        return self.silos[silo]
+
+    def check_checkpoint(self, stored: Mapping[str, bytes]) -> None:
+        """Raise unless this is the checkpoint that the chain signs for, and nothing more."""
+        hashes = {name: digest(data) for name, data in stored.items()}
+        for name, _ in sorted(hashes.items() ^ self.checkpoint_hashes.items()):
             raise BrokenBooks(f"The checkpoint's {name} was edited, removed or added.")
 
 

@@ -1,16 +1,16 @@
 """The ledger as a run uses it."""
 
 import hmac
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from filelock import FileLock, Timeout
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.chain import digest
+from fmfl_flower.ledger.differences import incompatibilities
 from fmfl_flower.ledger.keys import message, operator_key, operator_key_path
 from fmfl_flower.ledger.receipts import Receipt, issue_receipt
 from fmfl_flower.ledger.records import Adjustment, Closing, Opening, Round
@@ -68,7 +68,7 @@ class Ledger:
             self._writer.append(opening, start=start)
             return
         recorded = accounts.opening
-        if differences := list(_incompatibilities(recorded, opening)):
+        if differences := incompatibilities(recorded, opening):
             raise FmflError(f"Cannot resume the run in {self.folder}: {'; '.join(differences)}.")
         amended = recorded.model_copy(
             update={"enrolments": recorded.enrolments | opening.enrolments}
@@ -129,7 +129,7 @@ class Ledger:
         if self._store is None or self._store.is_blank():
             return {}
         stored = self._store.checkpoint()
-        self._writer.accounts.check_checkpoint({name: digest(stored[name]) for name in stored})
+        self._writer.accounts.check_checkpoint(stored)
         return stored
 
 
@@ -149,20 +149,3 @@ def _claim(folder: Path) -> FileLock:
     except OSError as error:
         raise FmflError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
     return lock
-
-
-def _incompatibilities(recorded: Opening, given: Opening) -> Iterator[str]:
-    before, now = (opening.model_dump(mode="json") for opening in (recorded, given))
-    for fields in (before, now):
-        del fields["start_hash"]
-        both = recorded.enrolments.keys() & given.enrolments.keys()
-        fields["enrolments"] = {name: fields["enrolments"][name] for name in both}
-    return _differences(before, now)
-
-
-def _differences(before: Any, now: Any, path: str = "") -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(now, dict):
-        for key in sorted(before.keys() | now.keys()):
-            yield from _differences(before.get(key), now.get(key), f"{path}.{key}")
-    elif before != now:
-        yield f"{path[1:].removeprefix('settings.')} was {before!r} and is now {now!r}"

@@ -102,3 +102,8 @@ def check_link(head: Head, row: Row) -> None:
         raise BrokenBooks(f"Entry {row.number} was edited or moved: it does not match its hash.")
     if not signature_holds(head.operator_key, row.signature, message("entry hash", row.hash)):
         raise BrokenBooks(f"Entry {row.number} does not bear the operator's signature.")
+
+
+def require_pinned(signer: str, pinned: str | None) -> None:
+    if pinned is not None and signer != pinned.strip().lower():
+        raise BrokenBooks(f"These books were signed by the key {signer}, not by {pinned!r}.")

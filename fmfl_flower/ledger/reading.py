@@ -13,10 +13,11 @@ from fmfl_flower.ledger.store import Store
 class Reading:
     """The rows that a ledger held when this was made. `accounts` keeps up with the iteration."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, *, check_checkpoint: bool = False) -> None:
         self._folder = folder
-        with closing(Store(folder)) as store:
+        with closing(Store(folder)) as store, store.transaction():
             self.head = store.head()
+            self._checkpoint = store.checkpoint() if check_checkpoint else None
         self.accounts = Accounts(self.head.run)
 
     def __iter__(self) -> Iterator[Row]:
@@ -24,6 +25,8 @@ class Reading:
             for row in store.rows(until=self.head):
                 self.accounts.enter(row)
                 yield row
+        if self._checkpoint is not None:
+            self.accounts.check_checkpoint(self._checkpoint)
 
 
 def read_entries(folder: str | Path) -> Iterator[Entry]:

@@ -59,6 +59,10 @@ class Opening(Frozen):
     # The run's other settings. Resuming with different ones is refused.
     settings: dict[str, JsonValue] = Field(default_factory=dict)
 
+    @property
+    def currency(self) -> str:
+        return str(self.terms.get("currency", "credits"))
+
 
 class Offer(Frozen):
     """The terms on which one silo may buy one round."""

@@ -9,7 +9,7 @@ from fmfl_flower.ledger.chain import FORMAT
 from fmfl_flower.ledger.files import replace_file
 from fmfl_flower.ledger.reading import read_accounts
 from fmfl_flower.ledger.records import Status
-from fmfl_flower.mechanism.terms import Terms, to_major
+from fmfl_flower.mechanism.terms import to_major
 
 FILE_NAME = "summary.json"
 
@@ -47,10 +47,6 @@ def natural_order(name: str) -> list[str]:
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(24), name), name]
 
 
-def currency_of(terms: dict) -> str:
-    return str(terms.get("currency", Terms().currency))
-
-
 def summary_of(accounts: Accounts) -> Summary:
     silos = [(name, accounts.silos[name]) for name in sorted(accounts.silos, key=natural_order)]
     return Summary(
@@ -63,7 +59,7 @@ def summary_of(accounts: Accounts) -> Summary:
         loss=accounts.metrics.get("loss"),
         measured_in_round=accounts.measured_in_round,
         stopped_because=accounts.closing.stopped_because if accounts.closing else None,
-        currency=currency_of(accounts.opening.terms),
+        currency=accounts.opening.currency,
         cost=to_major(accounts.cost),
         revenue=to_major(accounts.revenue),
         deficit=to_major(max(accounts.cost - accounts.revenue, 0)),

@@ -1,0 +1,185 @@
+"""Commands that check the books, add to them, and show a silo its part of them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fmfl_flower.errors import FmflError
+from fmfl_flower.ledger.files import replace_file
+
+if TYPE_CHECKING:
+    from fmfl_flower.report.statement import Statement
+
+commands = typer.Typer()
+PANEL = "The books"
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]
+Silo = Annotated[str, typer.Argument(help="The silo's name.")]
+Reason = Annotated[str, typer.Option(help="Why. It goes on record, and the silo sees it.")]
+Key = Annotated[
+    str | None,
+    typer.Option(metavar="HEX", help="The public key that must have signed."),
+]
+NOT_RECOMPUTED = (
+    "Prices were NOT recomputed: the mechanism {!r} is not built in. "
+    "Pass its class as `mechanism` to {} to check them."
+)
+
+
+@commands.command(rich_help_panel=PANEL)
+def verify(folder: Folder, key: Key = None) -> None:
+    """Check the chain, the signatures, every price and the balance. Exits 1 if they fail."""
+    from fmfl_flower.ledger.verify import verify
+    from fmfl_flower.report.wording import counted, money
+
+    found = verify(folder, operator_key=key)
+    accounts, head = found.accounts, found.head
+    entries = f"{head.length:,} {'entry' if head.length == 1 else 'entries'}"
+    _say(
+        f"The books hold: {entries}, {counted(accounts.rounds, 'round')}, "
+        f"{counted(len(accounts.silos), 'silo')}.",
+        _signer(head.operator_key, pinned=key is not None),
+        f"Recomputed the prices of {counted(found.offers, 'offer')}."
+        if found.prices_recomputed
+        else NOT_RECOMPUTED.format(accounts.opening.mechanism, "fmfl_flower.ledger.verify.verify"),
+        f"Acceptances: {found.signed_acceptances:,} signed by their silos, "
+        f"{found.unsigned_acceptances:,} unsigned.",
+        f"Net revenue is {money(accounts.revenue)} {accounts.opening.currency}, and the cost "
+        f"{money(accounts.cost)}.",
+        f"The last entry's hash is {head.hash}.",
+        *found.notes,
+    )
+
+
+@commands.command(rich_help_panel=PANEL)
+def statement(
+    source: Annotated[Path, typer.Argument(help="A run's folder, or an extract.")],
+    silo: Annotated[str | None, typer.Argument(help="The silo; by default each in turn.")] = None,
+    csv: Annotated[
+        Path | None,
+        typer.Option(help="Write CSV here: a .csv file for one silo, or a folder for a file each."),
+    ] = None,
+) -> None:
+    """Show what a silo paid each round, and why."""
+    from fmfl_flower.report.statement import read_statements
+    from fmfl_flower.report.wording import counted
+
+    statements = read_statements(source, silo)
+    if csv is None:
+        for each in statements:
+            _show(each)
+        return
+    one_file = csv.suffix.lower() == ".csv"
+    if one_file and len(statements) != 1:
+        raise FmflError("A statement is for one silo. Name the silo, or give --csv a folder.")
+    for each in statements:
+        replace_file(csv if one_file else csv / each.file_name, each.csv())
+    _say(f"Wrote {counted(len(statements), 'statement')} to {csv}.")
+
+
+@commands.command(rich_help_panel=PANEL)
+def extract(
+    folder: Folder,
+    silo: Silo,
+    out: Annotated[Path, typer.Option(help="The .json file to write.")],
+) -> None:
+    """Write a signed extract for one silo, with no other silo's figures."""
+    from fmfl_flower.ledger.extract import make_extract
+
+    if out.suffix.lower() != ".json" or out.name == "summary.json":
+        raise FmflError(f"Give --out a .json file of its own, not {out}.")
+    replace_file(out, make_extract(folder, silo).model_dump_json(indent=1) + "\n")
+    _say(f"Wrote {out}. The silo checks it with: fmfl check {out.name} --receipts ITS_FOLDER")
+
+
+@commands.command(rich_help_panel=PANEL)
+def check(
+    extract: Annotated[Path, typer.Argument(help="The extract that the operator sent.")],
+    receipts: Annotated[Path, typer.Option(help="The silo's folder, which holds its receipts.")],
+    key: Key = None,
+) -> None:
+    """As a silo, hold an extract against your receipts and acceptances. Exits 1 if they differ."""
+    from fmfl_flower.ledger.extract import check_extract, read_extract
+    from fmfl_flower.ledger.receipts import ReceiptBox
+    from fmfl_flower.report.wording import counted, money
+
+    given = read_extract(extract)
+    found = check_extract(given, ReceiptBox(receipts), operator_key=key)
+    _say(
+        f"The extract for {given.silo} agrees with your {counted(found.receipts, 'receipt')}.",
+        _signer(given.operator_key, pinned=key is not None),
+        f"You accepted the terms of its {counted(found.purchases, 'purchase')}.",
+        "Every price follows from its recorded figures."
+        if found.prices_recomputed
+        else NOT_RECOMPUTED.format(
+            given.opening.mechanism, "fmfl_flower.ledger.extract.check_extract"
+        ),
+        f"Paid {money(found.account.paid)} {given.opening.currency}, with "
+        f"{money(found.account.held)} held.",
+    )
+    if found.unconfirmed:
+        _say(f"You hold no receipt yet for its last {counted(found.unconfirmed, 'record')}.")
+
+
+@commands.command(rich_help_panel=PANEL)
+def reinstate(folder: Folder, silo: Silo, reason: Reason) -> None:
+    """Lift a silo's suspension, as a new signed entry. The run may be going."""
+    from fmfl_flower.ledger.acts import reinstate
+
+    reinstate(folder, silo, reason=reason)
+    _say(f"Reinstated {silo}, from the next round on.")
+
+
+@commands.command(rich_help_panel=PANEL)
+def credit(
+    folder: Folder,
+    silo: Silo,
+    amount: Annotated[str, typer.Argument(help="In the run's currency, such as 12.50.")],
+    reason: Reason,
+) -> None:
+    """Grant a silo a credit, as a new signed entry. The run may be going."""
+    from fmfl_flower.ledger.acts import credit
+
+    credit(folder, silo, amount=amount, reason=reason)
+    _say(f"Credited {amount} to {silo}.")
+
+
+def _say(*lines: str) -> None:
+    from fmfl_flower.report.wording import printable
+
+    for line in lines:
+        typer.echo(printable(line))
+
+
+def _signer(key: str, *, pinned: bool) -> str:
+    advice = "as pinned" if pinned else "pass --key to require that it is your operator's"
+    return f"Signed by the key {key} ({advice})."
+
+
+def _show(statement: "Statement") -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from fmfl_flower.report.wording import money, printable
+
+    amounts = (Column(name, justify="right", no_wrap=True) for name in ("Paid", "Total"))
+    table = Table(
+        Column("Round", justify="right"),
+        "Event",
+        *amounts,
+        Column("Why", overflow="fold"),
+        box=None,
+    )
+    for row in statement.rows:
+        table.add_row(
+            str(row.round), row.event, money(row.paid), money(row.total_paid), printable(row.why)
+        )
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(
+        printable(f"Statement for {statement.silo}, in {statement.currency}"), style="bold"
+    )
+    console.print(table)
+    verb = "paid" if statement.paid >= 0 else "was paid"
+    held = f", and {money(statement.held)} is held" if statement.held else ""
+    console.print(f"In all it {verb} {money(abs(statement.paid))}{held}.\n")

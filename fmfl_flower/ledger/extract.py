@@ -1,0 +1,194 @@
+"""A silo's private extract of the ledger, and the silo's check of it against its own evidence."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from fmfl_flower.errors import FmflError
+from fmfl_flower.frozen import Frozen
+from fmfl_flower.ledger.accounts import Account, silo_records
+from fmfl_flower.ledger.chain import BrokenBooks, require_pinned
+from fmfl_flower.ledger.keys import message, operator_key, sign, signature_holds
+from fmfl_flower.ledger.reading import Reading
+from fmfl_flower.ledger.receipts import Receipt, ReceiptBox, agreement, receipt_holds
+from fmfl_flower.ledger.records import Adjustment, Line, Opening
+from fmfl_flower.ledger.rules import Breach, SiloRules, pricing_of
+from fmfl_flower.ledger.writer import require_signer
+from fmfl_flower.mechanism.protocol import Mechanism
+
+RECORD: TypeAdapter[Line | Adjustment] = TypeAdapter(Line | Adjustment)
+LARGEST_EXTRACT = 2**30
+
+
+class Item(Frozen):
+    """One of the silo's records, as the ledger stores it, and the entry that holds it."""
+
+    entry: int
+    entry_hash: str
+    written: str
+    round: int
+    text: str
+
+    @property
+    def record(self) -> Line | Adjustment:
+        try:
+            return RECORD.validate_json(self.text)
+        except ValidationError as error:
+            raise BrokenBooks(f"Entry {self.entry} of the extract is not a record.") from error
+
+
+class Extract(Frozen):
+    """The public terms and one silo's records. The operator's signature binds it to them."""
+
+    format: Literal[1] = 1
+    run: str
+    silo: str
+    operator_key: str
+    opening: Opening  # without the settings or anyone's enrolment
+    items: tuple[Item, ...]
+    signature: str = ""
+
+    @property
+    def signed(self) -> bytes:
+        facts = self.model_dump(mode="json", exclude={"signature"}, exclude_defaults=True)
+        return message("extract", self.format, facts)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What a silo's evidence says of an extract that agrees with it."""
+
+    account: Account
+    receipts: int
+    purchases: int
+    unconfirmed: int  # records after the last receipt, which only the money rules vouch for
+    prices_recomputed: bool
+
+
+def make_extract(folder: str | Path, silo: str) -> Extract:
+    reading, key = Reading(folder), operator_key()
+    require_signer(reading.head, key, Path(folder))
+    accounts = reading.accounts
+    items = [
+        Item(
+            entry=row.number,
+            entry_hash=row.hash,
+            written=row.written,
+            round=accounts.rounds,
+            text=text,
+        )
+        for row in reading
+        for record, text in silo_records(row)
+        if record.silo == silo
+    ]
+    accounts.known(silo)
+    extract = Extract(
+        run=reading.head.run,
+        silo=silo,
+        operator_key=reading.head.operator_key,
+        opening=accounts.opening.model_copy(update={"enrolments": {}, "settings": {}}),
+        items=tuple(items),
+    )
+    return extract.model_copy(update={"signature": sign(key, extract.signed)})
+
+
+def read_extract(path: str | Path) -> Extract:
+    """Return the extract in a file, having checked that the key which it names signed it."""
+    path = Path(path)
+    if path.stat().st_size > LARGEST_EXTRACT:
+        raise FmflError(f"{path} is larger than 1 GiB, so it is no extract.")
+    try:
+        extract = Extract.model_validate_json(path.read_text("utf-8-sig"))
+    except (ValidationError, UnicodeError) as error:
+        raise FmflError(
+            f"{path} is not an extract in format 1. Use the file as `fmfl extract` wrote it."
+        ) from error
+    _require_signature(extract)
+    return extract
+
+
+def check_extract(
+    extract: Extract,
+    box: ReceiptBox,
+    *,
+    operator_key: str | None = None,
+    mechanism: type[Mechanism] | None = None,
+) -> Agreement:
+    """Hold an extract against the silo's receipts and acceptances, or raise `BrokenBooks`.
+
+    A receipt's digest covers all the history before it, so missed receipts leave no gap. A
+    restarted server may have offered a round twice; either acceptance then supports the charge.
+    """
+    require_pinned(extract.operator_key, operator_key)
+    _require_signature(extract)
+    run, silo = extract.run, extract.silo
+    receipts = _receipts_by_entry(extract, box)
+    accepted = {
+        agreement(run=kept.run, silo=kept.silo, offer=kept.offer)
+        for kept in box.acceptances()
+        if kept.run == run
+    }
+    if not receipts and not accepted:
+        raise BrokenBooks(f"{box.folder} holds no receipt or acceptance from the run {run!r}.")
+
+    pricing = pricing_of(extract.opening, mechanism)
+    rules = SiloRules(pricing, observe=extract.opening.observe)
+    account = Account.opened(run=run, silo=silo, opening=extract.opening)
+    matched = purchases = unconfirmed = 0
+    for item in extract.items:
+        record = item.record
+        try:
+            in_order = item.entry > account.entry and item.round >= account.round
+            if record.silo != silo or not in_order:
+                raise Breach("has a record that is out of order or not its own")
+            account.enter(
+                record, item.text, entry=item.entry, entry_hash=item.entry_hash, round=item.round
+            )
+            unconfirmed += 1
+            for receipt in receipts.pop(item.entry, ()):
+                if not _agrees(receipt, account):
+                    raise Breach("holds a receipt for another history: it was rewritten by here")
+                matched, unconfirmed = matched + 1, 0
+            if bought := rules.check(record, item.round):
+                if agreement(run=run, silo=silo, offer=bought) not in accepted:
+                    raise Breach("is charged under an offer that it never accepted")
+                purchases += 1
+        except Breach as breach:
+            place = f"Entry {item.entry} (round {item.round})"
+            raise BrokenBooks(f"{place}: silo {silo!r} {breach}.") from breach
+    if receipts:
+        raise BrokenBooks(
+            f"Entry {min(receipts)} is missing from the extract, though the operator signed a "
+            "receipt for it. Either history was cut short, or the extract is older than the "
+            "receipt: ask for a new one."
+        )
+    return Agreement(account, matched, purchases, unconfirmed, pricing is not None)
+
+
+def _require_signature(extract: Extract) -> None:
+    if not signature_holds(extract.operator_key, extract.signature, extract.signed):
+        raise BrokenBooks("The extract was edited: it lacks the operator's signature.")
+
+
+def _receipts_by_entry(extract: Extract, box: ReceiptBox) -> dict[int, list[Receipt]]:
+    receipts: dict[int, list[Receipt]] = defaultdict(list)
+    for receipt in box.receipts():
+        if receipt.run != extract.run or receipt in receipts[receipt.entry]:
+            continue
+        if receipt.silo != extract.silo:
+            raise BrokenBooks(f"The extract is for {extract.silo!r}, not for {receipt.silo!r}.")
+        if not receipt_holds(receipt, extract.operator_key):
+            raise BrokenBooks(
+                f"The receipt for entry {receipt.entry} and the extract were not signed by the "
+                "same key, or the receipt was edited."
+            )
+        receipts[receipt.entry].append(receipt)
+    return receipts
+
+
+def _agrees(receipt: Receipt, account: Account) -> bool:
+    facts = ("digest", "round", "line", "paid", "held")
+    return all(getattr(receipt, fact) == getattr(account, fact) for fact in facts)

@@ -1,0 +1,153 @@
+"""A run round by round, gathered from its ledger in one pass."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import accumulate
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from fmfl_flower.ledger.accounts import Account
+from fmfl_flower.ledger.reading import Reading
+from fmfl_flower.ledger.records import Adjustment, Event, Line, Reply, Round, Status
+from fmfl_flower.ledger.summary import natural_order
+
+
+class Cell(Enum):
+    """What the map shows for one silo in one round. The colours differ in lightness too."""
+
+    SERVED = "served", "#a5cdea"
+    FIRST_CONTACT = "first contact", "#3b82c4"
+    AUDITED = "audited", "#173f6b"
+    DECLINED = "declined", "#f2c14e"
+    SUSPENDED = "suspended", "#e0654a"
+    RETESTED = "suspended and audited", "#9c2f1b"
+    DROPPED = "reply dropped", "#a873c4"
+    SILENT = "absent or silent", "#8b949e"
+    IDLE = "sat out", "#e6e9ed"
+    UNKNOWN = "not a member yet", "#ffffff"
+
+    def __init__(self, label: str, colour: str) -> None:
+        self.label, self.colour = label, colour
+
+    @classmethod
+    def of(cls, line: Line) -> "Cell":
+        if line.status is Status.SUSPENDED:
+            return cls.RETESTED if line.event is Event.AUDITED else cls.SUSPENDED
+        return BY_REPLY.get(line.reply) or BY_EVENT.get(line.event, cls.IDLE)
+
+
+BY_REPLY = {Reply.MISSING: Cell.SILENT, Reply.MALFORMED: Cell.DROPPED}
+BY_EVENT = {
+    Event.SERVED: Cell.SERVED,
+    Event.FIRST_CONTACT: Cell.FIRST_CONTACT,
+    Event.AUDITED: Cell.AUDITED,
+    Event.DECLINED: Cell.DECLINED,
+    Event.ABSENT: Cell.SILENT,
+}
+
+
+class Change(NamedTuple):
+    round: int
+    status: Status
+    reason: str
+
+
+class Quoted(NamedTuple):
+    """An offer's amount with full delivery, and the contribution on record when it was made."""
+
+    round: int
+    amount: int
+    contribution: float
+
+
+@dataclass
+class SiloHistory:
+    name: str
+    account: Account
+    cells: dict[int, Cell] = field(default_factory=dict)
+    rounds: dict[Event, list[int]] = field(default_factory=lambda: defaultdict(list))
+    offers: list[Quoted] = field(default_factory=list)
+    posted: Counter[str] = field(default_factory=Counter)
+    changes: list[Change] = field(default_factory=list)
+    troubles: dict[Reply, list[int]] = field(default_factory=lambda: defaultdict(list))
+    contribution: float = 0.0
+
+    def add(self, line: Line, round_number: int) -> None:
+        self.cells[round_number] = Cell.of(line)
+        self.rounds[line.event].append(round_number)
+        if line.reply in BY_REPLY:
+            self.troubles[line.reply].append(round_number)
+        if line.offer:
+            amount = line.offer.price + line.offer.on_delivery
+            self.offers.append(Quoted(line.offer.round, amount, self.contribution))
+        self.contribution = line.contribution
+        for posting in line.postings:
+            self.posted[posting.kind] += 0 if posting.held else posting.amount
+        if line.status is not (self.changes[-1].status if self.changes else Status.ACTIVE):
+            self.changes.append(Change(round_number, line.status, line.reason))
+
+    @property
+    def last_change(self) -> Change | None:
+        """How it came by its present status, if that happened in a round of this run."""
+        current = self.changes and self.changes[-1].status is self.account.status
+        return self.changes[-1] if current else None
+
+    @property
+    def mean_offer(self) -> float:
+        return fmean(offer.amount for offer in self.offers)
+
+
+class History:
+    """`silos` come with the suspended first, then those that left. Amounts are minor units."""
+
+    def __init__(self, folder: str | Path) -> None:
+        reading = Reading(folder)
+        self.name = Path(folder).resolve().name
+        self.head, self.accounts = reading.head, reading.accounts
+        self.metrics: dict[str, dict[int, float]] = defaultdict(dict)
+        self.adjustments: list[tuple[int, Adjustment]] = []  # with the round that each follows
+        self.notes: dict[str, list[int]] = defaultdict(list)
+        self._costs, self._revenues = [0], [0]
+        self._silos: dict[str, SiloHistory] = {}
+        for row in reading:
+            self.written = row.written
+            for name in self.accounts.silos.keys() - self._silos.keys():
+                self._silos[name] = SiloHistory(name, self.accounts.silos[name])
+            if isinstance(row.entry, Round):
+                self._add_round(row.entry)
+            elif isinstance(row.entry, Adjustment):
+                self.adjustments.append((self.accounts.rounds, row.entry))
+                self._revenues[-1] += row.entry.amount
+                self._silos[row.entry.silo].posted["credit"] += row.entry.amount
+        self.opening = self.accounts.opening
+        order = [Status.SUSPENDED, Status.LEFT, Status.ACTIVE]
+        self.silos = sorted(
+            self._silos.values(),
+            key=lambda silo: (order.index(silo.account.status), natural_order(silo.name)),
+        )
+        # Running totals, from round 0.
+        self.costs, self.revenues = list(accumulate(self._costs)), list(accumulate(self._revenues))
+
+    def _add_round(self, entry: Round) -> None:
+        self._costs.append(entry.cost)
+        self._revenues.append(entry.revenue)
+        if entry.note:
+            self.notes[entry.note].append(entry.round)
+        for name, value in entry.metrics.items():
+            self.metrics[name][entry.round] = value
+        for line in entry.lines:
+            self._silos[line.silo].add(line, entry.round)
+
+    def having(self, status: Status) -> list[SiloHistory]:
+        return [silo for silo in self.silos if silo.account.status is status]
+
+    @property
+    def measure(self) -> str | None:
+        """The metric that says how good the model is, if any was recorded."""
+        return next((name for name in ("accuracy", "loss") if self.metrics.get(name)), None)
+
+    @property
+    def priced(self) -> bool:
+        return any(offer.amount for silo in self.silos for offer in silo.offers)
