@@ -1,0 +1,77 @@
+"""What a trainer is asked and what it answers, and the batches that a job's seed stands for."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fmfl_flower.training.rows import Indices
+from fmfl_flower.training.settings import TrainSettings
+from fmfl_flower.training.shard import Shard
+
+Vector = NDArray[np.float32]
+"""A whole adapter, head included, as one flat array."""
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One silo's local training in one round.
+
+    The optimiser is given g + proximal · (w − adapter) + correction in place of the gradient g.
+    """
+
+    adapter: Vector
+    shard: Shard
+    seed: int
+    effort: float = 1.0
+    """Scales the number of steps."""
+    rate_scale: float = 1.0
+    flip_labels: bool = False
+    """Train on the next class, or the next token of the vocabulary, in place of the right one."""
+    proximal: float = 0.0
+    """FedProx's μ."""
+    correction: Vector | None = None
+    """SCAFFOLD's c − cᵢ."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    adapter: Vector
+    steps: int
+    loss: float
+    """The mean training loss over the steps; 0 if there were none."""
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    """Mean cross-entropy for an example, or for a token of a response."""
+    accuracy: float | None
+
+
+def count_steps(job: Job, settings: TrainSettings) -> int:
+    if job.effort <= 0 or not len(job.shard):
+        return 0
+    steps = settings.steps
+    if settings.epochs is not None:
+        steps = math.ceil(settings.epochs * len(job.shard) / settings.batch_size)
+    return max(1, round(job.effort * steps))
+
+
+def draw_batches(job: Job, settings: TrainSettings) -> Iterator[Indices]:
+    """Yield the rows of each step, drawn without replacement within a pass over the shard.
+
+    The rows of a pass are grouped by length, which about halves the padding of text.
+    """
+    rng = np.random.default_rng(job.seed)
+    rows = len(job.shard)
+    size = min(rows, settings.batch_size)
+    remaining = count_steps(job, settings)
+    while remaining:
+        steps = min(remaining, rows // size)
+        drawn = rng.choice(rows, steps * size, replace=False)
+        by_length = drawn[np.argsort(job.shard.lengths[drawn], kind="stable")]
+        yield from rng.permutation(by_length.reshape(steps, size))
+        remaining -= steps

@@ -1,0 +1,40 @@
+"""Where each of an adapter's tensors lies in its flat vector, and the arithmetic on such vectors."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from fmfl_flower.training.jobs import Vector
+
+LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
+
+
+@dataclass(frozen=True)
+class Layout:
+    shapes: Mapping[str, tuple[int, ...]]
+    """By PEFT's name for the tensor. Every A comes first, then every B, then the head."""
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes.values()]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def end_of_a(self) -> int:
+        return sum(math.prod(shape) for name, shape in self.shapes.items() if name.endswith(LORA_A))
+
+    def unpack(self, adapter: Vector) -> dict[str, Vector]:
+        """Views into `adapter`: writing to one writes to the vector."""
+        parts = np.split(adapter, np.cumsum(self.sizes)[:-1])
+        return {
+            name: part.reshape(shape)
+            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+        }
+
+    def pack(self, tensors: Mapping[str, Vector]) -> Vector:
+        return np.concatenate([tensors[name].ravel() for name in self.shapes], dtype=np.float32)

@@ -1,0 +1,44 @@
+"""Examples that are read from their source only when they are needed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Indices = NDArray[np.int64]
+Example = tuple[str, Any]
+"""Where it stands, in words for a message, and its input: a text, a list of chat messages, or an
+image as a PIL image, encoded bytes or a path."""
+
+ROWS_READ_AT_ONCE = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    read: Callable[[Indices], list[Example]]
+    indices: Indices
+    labels: Indices | None
+    """Each row's place in the task's classes. None if the task has no classes."""
+
+    @classmethod
+    def of(cls, inputs: Sequence[Any], labels: ArrayLike | None = None) -> Self:
+        """Wrap inputs that are already in memory."""
+        return cls(
+            lambda indices: [(f"example {index + 1}", inputs[index]) for index in indices],
+            np.arange(len(inputs)),
+            None if labels is None else np.asarray(labels, np.int64),
+        )
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def select(self, indices: ArrayLike) -> "Rows":
+        chosen = np.asarray(indices, np.int64)
+        labels = None if self.labels is None else self.labels[chosen]
+        return Rows(self.read, self.indices[chosen], labels)
+
+    def blocks(self) -> Iterator[list[Example]]:
+        for start in range(0, len(self), ROWS_READ_AT_ONCE):
+            yield self.read(self.indices[start : start + ROWS_READ_AT_ONCE])

@@ -1,0 +1,79 @@
+"""Changes to a stock model that save work and leave its logits and gradients as they were."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+UNMASKED = "fmfl_unmasked"
+
+# For architectures whose head reads only the first token: the parts of a block that come after
+# attention and treat each token alone.
+AFTER_ATTENTION = {
+    "vit": ("attention.o_proj", "mlp"),
+    "deit": ("attention.o_proj", "mlp"),
+    "bert": ("attention.output.dense", "intermediate"),
+    "roberta": ("attention.output.dense", "intermediate"),
+    "xlm-roberta": ("attention.output.dense", "intermediate"),
+    "distilbert": ("attention.out_lin", "ffn"),
+}
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]
+
+
+def drop_attention_mask(model: Any) -> None:
+    """For images, and for causal models padded on the right, where no padding is ever attended to.
+
+    Under graph capture or compilation, transformers builds a mask that hides nothing, and that
+    rules out the fast attention kernels. It builds none for an attention of another name.
+    """
+    config = model.config
+    windowed = getattr(config, "sliding_window", None) or any(
+        kind != "full_attention" for kind in getattr(config, "layer_types", None) or ()
+    )
+    if config._attn_implementation == "sdpa" and model._supports_attention_backend and not windowed:
+        AttentionInterface.register(UNMASKED, sdpa_attention_forward)
+        model.set_attn_implementation(UNMASKED)
+
+
+class FirstTokenOnly(nn.Module):
+    """The residual sum that follows spreads the one result over the tokens that nobody reads."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.inner(hidden[:, :1])
+
+
+def skip_unread_tokens(model: Any) -> None:
+    for name in AFTER_ATTENTION.get(model.config.model_type, ()):
+        last = blocks_of(model)[-1]
+        last.set_submodule(name, FirstTokenOnly(last.get_submodule(name)))
+
+
+class PatchProduct(nn.Module):
+    """A convolution over patches that do not overlap, as the one matrix product that it is."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias = conv.weight, conv.bias
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        height, width = self.weight.shape[2:]
+        patches = pixels.unfold(2, height, height).unfold(3, width, width)
+        flat = patches.permute(0, 2, 3, 1, 4, 5).flatten(3)
+        return nn.functional.linear(flat, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+
+
+def multiply_patches(model: nn.Module) -> None:
+    for name, conv in list(model.named_modules()):
+        if name.endswith("patch_embeddings.projection") and isinstance(conv, nn.Conv2d):
+            apart = conv.kernel_size == conv.stride and conv.padding == (0, 0)
+            if apart and conv.groups == 1:
+                model.set_submodule(name, PatchProduct(conv))

@@ -1,0 +1,234 @@
+"""One frozen model that trains, scores and saves any number of adapters."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fmfl_flower.errors import FmflError
+from fmfl_flower.training import aggregation, backbone, saving
+from fmfl_flower.training.engine import Engine, summed_loss
+from fmfl_flower.training.images import ImageClassification
+from fmfl_flower.training.jobs import Job, Score, Trained, Vector, count_steps
+from fmfl_flower.training.layout import LORA_B
+from fmfl_flower.training.local import Learner, train_together
+from fmfl_flower.training.lora import SharedModel
+from fmfl_flower.training.objective import IGNORED, Batch, Objective, Pick
+from fmfl_flower.training.rows import Rows
+from fmfl_flower.training.settings import ModelSettings, TrainSettings
+from fmfl_flower.training.shard import Shard
+from fmfl_flower.training.task import TaskSpec
+from fmfl_flower.training.texts import InstructionTuning, TextClassification
+
+OBJECTIVES = {
+    "image-classification": ImageClassification,
+    "text-classification": TextClassification,
+    "instruction-tuning": InstructionTuning,
+}
+DEFAULT_RATES = {
+    "image-classification": {"adamw": 2e-3, "sgd": 0.01},
+    "text-classification": {"adamw": 5e-3, "sgd": 0.5},
+    "instruction-tuning": {"adamw": 1e-3, "sgd": 0.1},
+}
+# Adapter numbers in training at one time. With optimiser state, about a gigabyte.
+NUMBERS_AT_ONCE = 1 << 26
+ROWS_SCORED_AT_ONCE = 32
+
+
+class Trainer:
+    """`rounds` is the length of the run, and decides only whether compiling pays.
+
+    `model_settings` and `train_settings` hold the choices made where the user left them open.
+    Some depend on the device, so a server sends them to its silos.
+    """
+
+    def __init__(
+        self, model: ModelSettings, train: TrainSettings, task: TaskSpec, *, rounds: int = 1
+    ) -> None:
+        self.task, self._rounds = task, rounds
+        self.device = _choose_device(train.device)
+        name = model.name or backbone.DEFAULT_MODELS[task.kind]
+        if Path(name).expanduser().is_dir():
+            name = str(Path(name).expanduser().resolve())
+        model = model.model_copy(update={"name": name, "alpha": model.alpha or float(model.rank)})
+        rate = train.rate or DEFAULT_RATES[task.kind][train.optimiser]
+        self.train_settings = train.model_copy(update={"rate": rate})
+
+        fast = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
+        frozen, self._head = backbone.load_model(
+            name, task, torch.bfloat16 if fast else torch.float32
+        )
+        self._objective: Objective = OBJECTIVES[task.kind](frozen.to(self.device), model, task)
+        self.model_settings = self._objective.settings
+        self._outputs = len(task.classes) or len(frozen.get_output_embeddings().weight)
+        shared = SharedModel(
+            frozen,
+            targets=backbone.find_targets(frozen, model.targets, self._head),
+            head=self._head,
+            rank=model.rank,
+            scale=(model.alpha or model.rank) / model.rank,
+        )
+        self.layout = shared.layout
+        self._objective.take_shortcuts()
+        self._engine = Engine(shared, self._objective)
+        self._lock = threading.Lock()
+
+    def prepare(self, rows: Rows) -> Shard:
+        with self._lock:
+            return self._objective.encode(rows)
+
+    def initial_adapter(self, seed: int) -> Vector:
+        """B and the head's last layer are zero, so all classes start equally likely.
+
+        A is uniform within ±1/√inputs, as in PEFT, and so is any other layer of the head.
+        """
+        rng = np.random.default_rng(seed)
+        adapter = np.zeros(self.layout.size, np.float32)
+        zero = (LORA_B, ".bias", *(f".{last}.weight" for last in self._head[-1:]))
+        for name, tensor in self.layout.unpack(adapter).items():
+            if not f".{name}".endswith(zero):
+                tensor[:] = rng.uniform(-1, 1, tensor.shape) / math.sqrt(tensor[0].size)
+        return adapter
+
+    def train(self, jobs: Sequence[Job]) -> list[Trained]:
+        """Pass all of a round's jobs at once. Their order has no effect on any result."""
+        settings = self.train_settings
+        frozen = self.layout.end_of_a if settings.aggregation == "frozen-a" else 0
+        # Rounding depends on a silo's neighbours in a batch, so these must not depend on order.
+        order = sorted(range(len(jobs)), key=lambda at: (jobs[at].seed, len(jobs[at].shard)))
+        at_once = max(1, NUMBERS_AT_ONCE // self.layout.size)
+        results: dict[int, Trained] = {}
+        with self._working([job.adapter for job in jobs]):
+            self._consider_compiling(jobs)
+            for start in range(0, len(jobs), at_once):
+                learners = {
+                    at: Learner(jobs[at], settings, frozen=frozen, device=self.device)
+                    for at in order[start : start + at_once]
+                }
+                train_together(
+                    list(learners.values()),
+                    self._engine,
+                    width=settings.batch_size,
+                    outputs=self._outputs,
+                )
+                results |= {at: learner.result() for at, learner in learners.items()}
+        return [results[at] for at in range(len(jobs))]
+
+    def score(self, pairs: Sequence[tuple[Vector, Shard]]) -> list[Score]:
+        """An empty shard scores a loss of 0 and no accuracy."""
+        owners: list[int] = []
+        sums = []
+        with self._working([adapter for adapter, _ in pairs]):
+            for group, _, adapters, batch in self._sweep(pairs):
+                logits, targets = self._engine.logits(adapters, batch), batch.targets
+                right, counted = logits.argmax(dim=2) == targets, targets != IGNORED
+                parts = summed_loss(logits, targets), right.sum(dim=1), counted.sum(dim=1)
+                sums.append(torch.stack(parts, dim=1))
+                owners += group
+        totals = np.zeros((len(pairs), 3))
+        if sums:
+            np.add.at(totals, owners, torch.cat(sums).cpu().numpy())
+        return [
+            Score(loss / max(1, count), right / count if count and self.task.classes else None)
+            for loss, right, count in totals.tolist()
+        ]
+
+    def logits(self, adapter: Vector, shard: Shard) -> NDArray[np.float32]:
+        """(rows, classes), for a task with classes."""
+        if not self.task.classes:
+            raise FmflError(f"{self.task.kind} has no classes; use its loss.")
+        logits = np.empty((len(shard), self._outputs), np.float32)
+        with self._working([adapter]):
+            parts = [
+                (picks, self._engine.logits(adapters, batch))
+                for _, picks, adapters, batch in self._sweep([(adapter, shard)])
+            ]
+        for picks, part in parts:
+            for pick, values in zip(picks, part.cpu().numpy(), strict=True):
+                logits[pick.rows] = values[: len(pick.rows)]
+        return logits
+
+    def gradient(self, adapter: Vector, shard: Shard) -> Vector:
+        """The gradient of `score`'s loss."""
+        with self._working([adapter]):
+            total = torch.zeros(self.layout.size, device=self.device)
+            count = total.new_zeros(())
+            for _, _, adapters, batch in self._sweep([(adapter, shard)]):
+                counts = (batch.targets != IGNORED).sum(dim=1).float()
+                total += counts @ self._engine.gradients(adapters, batch)[1]
+                count += counts.sum()
+            return (total / count.clamp(min=1)).cpu().numpy()
+
+    def aggregate(self, adapters: Sequence[Vector], weights: Sequence[float]) -> Vector:
+        shares = np.asarray(weights, np.float64)
+        if not (shares >= 0).all() or not 0 < shares.sum() < math.inf:
+            raise FmflError("Aggregation needs finite weights, none below zero and one above.")
+        shares = shares / shares.sum()
+        if self.train_settings.aggregation == "refactor":
+            return aggregation.refactored_mean(adapters, shares, self.layout)
+        return aggregation.weighted_mean(adapters, shares)
+
+    def save(self, adapter: Vector, folder: Path | str) -> None:
+        """Write a folder that plain PEFT loads, with the head, class names and preprocessing."""
+        card = saving.Card(task=self.task, model=self.model_settings)
+        saving.write_adapter(Path(folder), self.layout.unpack(adapter), card, head=self._head)
+        self._objective.save_preprocessor(Path(folder))
+
+    def _sweep(
+        self, pairs: Sequence[tuple[Vector, Shard]]
+    ) -> Iterator[tuple[list[int], list[Pick], Tensor, Batch]]:
+        """Go through each shard once, in pieces that are batched as if each were a silo."""
+        longest = max((shard.lengths.max(initial=1) for _, shard in pairs), default=1)
+        width = int(np.clip(self._engine.token_budget // longest, 1, ROWS_SCORED_AT_ONCE))
+        owners, picks = [], []
+        for owner, (_, shard) in enumerate(pairs):
+            by_length = np.argsort(shard.lengths, kind="stable")
+            for start in range(0, len(shard), width):
+                owners.append(owner)
+                picks.append(Pick(shard, by_length[start : start + width]))
+        for places, batch in self._engine.groups(picks, width=width):
+            group = [owners[place] for place in places]
+            adapters = np.stack([pairs[owner][0] for owner in group], dtype=np.float32)
+            yield group, [picks[place] for place in places], self._objective.upload(adapters), batch
+
+    def _consider_compiling(self, jobs: Sequence[Job]) -> None:
+        settings = self.train_settings
+        lengths = [job.shard.lengths.mean() for job in jobs if len(job.shard)]
+        if lengths and settings.compile is not False:
+            self._engine.consider_compiling(
+                silos=len(jobs),
+                tokens_each=settings.batch_size * self._objective.padded(round(np.mean(lengths))),
+                steps=self._rounds * sum(count_steps(job, settings) for job in jobs),
+                force=bool(settings.compile),
+            )
+
+    @contextmanager
+    def _working(self, adapters: Sequence[Vector]) -> Iterator[None]:
+        """The model wears one group's adapters at a time, so threads take turns."""
+        for adapter in adapters:
+            if adapter.shape != (self.layout.size,):
+                raise FmflError(
+                    f"The adapter has {adapter.size} numbers where this model needs "
+                    f"{self.layout.size}. All parties need the same model, rank and classes."
+                )
+        with self._lock, torch.cuda.device(self.device) if self._engine.on_gpu else nullcontext():
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                raise FmflError(
+                    "The GPU ran out of memory. Lower train.batch_size, model.resolution or "
+                    "model.max_length."
+                ) from error
+
+
+def _choose_device(wanted: str | None) -> torch.device:
+    device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise FmflError(f"train.device is {wanted!r}, but there is no such GPU here.")
+    return device
