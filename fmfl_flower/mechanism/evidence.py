@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 Vector = NDArray[np.floating]
 Figures = Mapping[str, float]
 
+# An audit's checkpoint is moved by this share of a typical first update: enough that an old
+# answer cannot be sent again, too little to change what honest training does.
+PERTURBATION = 0.05
+
 
 @dataclass(frozen=True, kw_only=True)
 class Silo:

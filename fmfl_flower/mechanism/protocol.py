@@ -75,6 +75,8 @@ class Mechanism:
     knows: ClassVar[tuple[str, ...]] = ()
     # The figures that each silo is asked to bid. They arrive in `Silo.declared`.
     asks: ClassVar[tuple[str, ...]] = ()
+    # False spares our clients the scoring of their own updates.
+    reads_claims: ClassVar[bool] = True
 
     terms: Terms
     state: State
@@ -114,6 +116,10 @@ class Mechanism:
 
     def settle(self, step: Vector, cost: int) -> None:
         """Take note of the change in the model, and of what that cost the server."""
+
+    def conclusion(self) -> str:
+        """Return why the run should end after this round, or nothing if it should go on."""
+        return ""
 
     def set_standing(self, name: str, *, suspended: bool, reason: str) -> None:
         """Take the operator's word: a reinstatement, or a suspension from an earlier run."""

@@ -1,0 +1,42 @@
+"""The starting checkpoint, as it is sent at first contact and in audits."""
+
+from collections.abc import Collection, Iterable
+from statistics import median
+
+import numpy as np
+from pydantic import BaseModel
+
+from fmfl_flower.federation.accounts import Configs
+from fmfl_flower.federation.models import Layout, Model
+from fmfl_flower.mechanism.evidence import PERTURBATION
+
+
+class StartingConditions(BaseModel, ser_json_inf_nan="constants", defer_build=True):
+    """What it takes to put a silo back at the start, whatever the schedule has done since."""
+
+    shared_configs: Configs | None = None
+    update_norm: float = 0.0
+
+    def note_configs(self, sent: Collection[Configs]) -> None:
+        """Remember the config values that were the same for every node in the first round."""
+        if self.shared_configs is None and sent:
+            self.shared_configs = {
+                record: {
+                    key: value
+                    for key, value in values.items()
+                    if all(other.get(record, {}).get(key) == value for other in sent)
+                }
+                for record, values in next(iter(sent)).items()
+            }
+
+    def note_updates(self, norms: Iterable[float]) -> None:
+        if not self.update_norm:
+            self.update_norm = median([norm for norm in norms if norm] or [0.0])
+
+    def configs_for(self, own: Configs) -> Configs:
+        """Return a silo's own configs, with the shared values as they were at the start."""
+        shared = self.shared_configs or {}
+        return {record: values | shared.get(record, {}) for record, values in own.items()}
+
+    def perturb(self, start: Model, layout: Layout, rng: np.random.Generator) -> Model:
+        return layout.perturb(start, norm=PERTURBATION * self.update_norm, rng=rng)

@@ -1,0 +1,200 @@
+"""A federation's lasting state and its books. `rounds.py` takes it through one round."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from fmfl_flower.federation.accounts import Account
+from fmfl_flower.federation.checkpoint import StartingConditions
+from fmfl_flower.federation.models import Layout, Model, serialise
+from fmfl_flower.federation.notices import Cargo, Notice
+from fmfl_flower.federation.setup import Setup
+from fmfl_flower.federation.turns import finite
+from fmfl_flower.federation.validation import ValidationReferee
+from fmfl_flower.ledger.book import Ledger
+from fmfl_flower.ledger.records import Closing, Enrolment, Line, Offer, Opening, Round
+from fmfl_flower.mechanism.verified import Verified
+
+UNENROLLED = Enrolment()
+
+
+class Memory(BaseModel, ser_json_inf_nan="constants", defer_build=True):
+    """All that is saved with a round, besides the model and the mechanism's own state."""
+
+    version: Literal[1] = 1
+    completed: int = 0
+    accounts: dict[str, Account] = Field(default_factory=dict)
+    starting: StartingConditions = Field(default_factory=StartingConditions)
+    adjustments_read: int = 0
+
+
+class Federation:
+    """`present` gives a model the form in which the project's own callables expect it."""
+
+    start: Model
+    model: Model
+    layout: Layout
+
+    def __init__(self, setup: Setup, present: Callable[[Model], Any]) -> None:
+        self.setup = setup
+        self.present = present
+        self.mechanism = setup.mechanism or Verified()
+        self.gated = self.mechanism.gated and not setup.observe
+        self.memory = Memory()
+        self.ledger = Ledger(setup.out, resume=setup.resume)
+        self.planned_rounds: int | None = None
+        self.begun = False
+
+    def begin(self, model: Model) -> None:
+        """Put the terms on record, or take up an earlier run after its last whole round."""
+        self.start = self.model = model
+        self.layout = Layout(model)
+        stored = serialise(model)
+        opening = Opening(
+            mechanism=self.mechanism.name,
+            terms=self.mechanism.terms.model_dump(mode="json"),
+            observe=self.setup.observe,
+            start_hash=hashlib.sha256(stored).hexdigest(),
+            enrolments=dict(self.setup.enrolments),
+            settings=dict(self.setup.settings),
+        )
+        self.ledger.begin(opening, stored)
+        if checkpoint := self.ledger.checkpoint():
+            self.start = self.layout.restore(checkpoint.start)
+            self.model = self.layout.restore(checkpoint.model)
+            memory, state = checkpoint.state.split(b"\n")
+            self.memory = Memory.model_validate_json(memory)
+            self.mechanism.state = self.mechanism.state.model_validate_json(state)
+        self.start_referee = self.referee(self.start)
+        self.begun = True
+
+    @property
+    def accounts(self) -> dict[str, Account]:
+        return self.memory.accounts
+
+    @property
+    def early_end(self) -> str:
+        """Why no further round can be held, or nothing."""
+        if not self.gated:
+            return ""
+        buyers = [a for a in self.accounts.values() if not a.suspended and not a.silent]
+        if buyers and all(account.declined for account in buyers):
+            return f"no silo gains any more: all declined round {self.memory.completed + 1}"
+        return self.mechanism.conclusion()
+
+    def is_last(self, round_number: int) -> bool:
+        return round_number == self.planned_rounds or bool(self.early_end)
+
+    def runs(self, round_number: int) -> bool:
+        """Whether this round is still to be run: it is not in the ledger, and the run goes on."""
+        return round_number > self.memory.completed and not self.early_end
+
+    def enrolment(self, name: str) -> Enrolment:
+        return self.setup.enrolments.get(name, UNENROLLED)
+
+    def open_account(self, name: str) -> None:
+        enrolment = self.enrolment(name)
+        self.accounts[name] = Account(
+            size=enrolment.size,
+            key=enrolment.key,
+            answers_offers=not self.setup.standing_orders or enrolment.key is not None,
+        )
+        if enrolment.suspended_because:
+            self._set_standing(name, suspended=True, reason=enrolment.suspended_because)
+
+    def follow_operator(self) -> None:
+        """Act on the reinstatements that the operator has entered since the last round."""
+        for adjustment in self.ledger.adjustments(self.memory.adjustments_read):
+            self.memory.adjustments_read += 1
+            if adjustment.kind == "reinstatement" and adjustment.silo in self.accounts:
+                reason = f"reinstated by the operator: {adjustment.reason}"
+                self._set_standing(adjustment.silo, suspended=False, reason=reason)
+
+    def rng(self, round_number: int) -> np.random.Generator:
+        """Return a round's own generator, so that a resumed run draws what an unbroken one does."""
+        seed = self.setup.seed
+        secret = self.ledger.secret if seed is None else str(seed).encode()
+        digest = hashlib.sha256(b"%b/%d" % (secret, round_number)).digest()
+        return np.random.default_rng(int.from_bytes(digest))
+
+    def referee(self, model: Model) -> ValidationReferee | None:
+        validation = self.setup.validation
+        return validation and ValidationReferee(validation, model, self.layout, self.present)
+
+    def notice(
+        self, name: str, round_number: int, cargo: Cargo, *, bought: Offer | None = None
+    ) -> Notice:
+        account = self.accounts[name]
+        return Notice(
+            run=self.ledger.run_id,
+            operator_key=self.ledger.public_key,
+            silo=name,
+            round=round_number,
+            cargo=cargo,
+            bought=bought,
+            offer=account.offer,
+            asks=self.mechanism.asks,
+            receipt=self.ledger.receipt(name) if account.answers_offers else None,
+        )
+
+    def commit(
+        self, round_number: int, model: Model, lines: list[Line], *, cost: int, note: str
+    ) -> None:
+        """Write the round, the standings and the new model in one atomic step."""
+        stored = serialise(model)
+        entry = Round(
+            round=round_number,
+            model_hash=hashlib.sha256(stored).hexdigest(),
+            cost=cost,
+            revenue=sum(p.amount for line in lines for p in line.postings if not p.held),
+            metrics=self._score(model, round_number),
+            note=note,
+            lines=tuple(lines),
+        )
+        self.model = model
+        self.memory.completed = round_number
+        state = b""
+        if self.setup.out is not None:
+            parts = (self.memory, self.mechanism.state)
+            state = b"\n".join(part.model_dump_json().encode() for part in parts)
+        self.ledger.commit(entry, state=state, model=stored)
+        if self.setup.on_round:
+            self.setup.on_round(entry)
+
+    def finish(self) -> dict[str, Notice]:
+        """Close the run, and return each silo's last notice.
+
+        The final model goes to the paid-up silos in good standing; the others get their receipt.
+        """
+        completed = self.memory.completed
+        entitled = [
+            name
+            for name, account in sorted(self.accounts.items())
+            if not self.gated or account.deserves_final_model(completed)
+        ]
+        reason = f"reached the last round, {completed}"
+        if self.early_end and completed != self.planned_rounds:
+            reason = self.early_end
+        self.ledger.finish(Closing(stopped_because=reason, delivered_to=tuple(entitled)))
+        cargoes = dict.fromkeys(self.accounts, Cargo.NOTHING) | dict.fromkeys(entitled, Cargo.FINAL)
+        closing = {"offer": None, "closing": True}
+        return {
+            name: self.notice(name, completed, cargo).model_copy(update=closing)
+            for name, cargo in cargoes.items()
+            if not self.setup.observe and not self.accounts[name].silent
+        }
+
+    def _score(self, model: Model, round_number: int) -> dict[str, float]:
+        if self.setup.test:
+            last = self.is_last(round_number)
+            return finite(self.setup.test(self.present(model), round_number, last))
+        referee = self.referee(model)
+        return finite(referee.metrics()) if referee else {}
+
+    def _set_standing(self, name: str, *, suspended: bool, reason: str) -> None:
+        self.accounts[name].suspended = suspended
+        self.accounts[name].verdict = reason
+        self.mechanism.set_standing(name, suspended=suspended, reason=reason)

@@ -1,0 +1,147 @@
+"""The silo's end of the exchange: it weighs offers, keeps to its budget and files receipts."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from fmfl_flower.errors import FmflError
+from fmfl_flower.federation.models import Model, serialise
+from fmfl_flower.federation.notices import Cargo, Notice, Response
+from fmfl_flower.ledger.files import replace_file
+from fmfl_flower.ledger.keys import load_or_create_key, public_hex
+from fmfl_flower.ledger.receipts import ReceiptBox, receipt_holds, sign_acceptance
+from fmfl_flower.ledger.records import Answer, Offer
+from fmfl_flower.mechanism.participation import Forecast, Participation, utility
+from fmfl_flower.mechanism.terms import to_major, to_minor
+
+PURSE_FILE = "purse.json"
+
+
+class Dealings(BaseModel, defer_build=True):
+    """A silo's own view of one run."""
+
+    forecast: Forecast = Field(default_factory=Forecast)
+    booked: int = 0  # paid and held, by the latest receipt
+    booked_round: int = 0
+    promised: dict[int, int] = Field(default_factory=dict)  # accepted and not yet on a receipt
+
+
+class Purse(BaseModel, defer_build=True):
+    """All that a silo remembers. Its budget spans runs."""
+
+    version: int = 1
+    size: float = 0.0
+    loss: float | None = None  # held out, of the latest model that it was sent
+    runs: dict[str, Dealings] = Field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / PURSE_FILE
+        return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
+
+    def save(self, folder: Path) -> None:
+        replace_file(folder / PURSE_FILE, self.model_dump_json())
+
+    @property
+    def committed(self) -> int:
+        return sum(run.booked + sum(run.promised.values()) for run in self.runs.values())
+
+
+class Member:
+    """One silo, for the time of one notice. The caller keeps `purse` between messages."""
+
+    def __init__(self, settings: Participation, purse: Purse, notice: Notice) -> None:
+        if settings.operator_key not in (None, notice.operator_key):
+            raise FmflError("this run is signed by another operator than the one this silo trusts")
+        self._settings = settings
+        self._purse = purse
+        self._notice = notice
+        self._dealings = purse.runs.setdefault(notice.run, Dealings())
+        self._box = ReceiptBox(settings.folder) if settings.folder else None
+        self._file_receipt()
+
+    def keep(self, model: Model) -> None:
+        """Store a model that it has bought."""
+        assert self._settings.folder is not None
+        notice = self._notice
+        folder = self._settings.folder / "models" / notice.run
+        folder.mkdir(parents=True, exist_ok=True)
+        name = "final" if notice.cargo is Cargo.FINAL else f"round-{notice.round:04}"
+        (folder / f"{name}.safetensors").write_bytes(serialise(model))
+
+    def note_loss(self, loss: float | None) -> None:
+        """Take in the held-out loss of the model that came with the notice."""
+        # After first contact, the starting checkpoint says nothing of the federation's progress.
+        news = self._notice.cargo is Cargo.CURRENT or self._dealings.forecast.first_loss is None
+        if loss is not None and news:
+            self._purse.loss = loss
+
+    def respond(self) -> Response:
+        notice, declared = self._notice, self._settings.declared
+        loss, self._purse.loss = self._purse.loss, None
+        if loss is not None:
+            self._dealings.forecast.observe(loss, notice.round)
+        bid = {name: declared[name] for name in notice.asks if name in declared}
+        return Response(answer=notice.offer and self._answer(notice.offer), bid=bid)
+
+    def _file_receipt(self) -> None:
+        notice, dealings = self._notice, self._dealings
+        receipt = notice.receipt
+        if receipt and receipt_holds(receipt, notice.operator_key):
+            if self._box:
+                self._box.keep_receipt(receipt)
+            if receipt.run == notice.run and receipt.round >= dealings.booked_round:
+                dealings.booked, dealings.booked_round = receipt.paid + receipt.held, receipt.round
+                dealings.promised = {
+                    number: amount
+                    for number, amount in dealings.promised.items()
+                    if number > receipt.round and not notice.closing
+                }
+        if notice.bought:
+            # A node that restarted has forgotten its promise.
+            dealings.promised.setdefault(notice.bought.round, _most_due(notice.bought))
+
+    def _answer(self, offer: Offer) -> Answer:
+        promised = self._dealings.promised
+        # A restarted server offers a round again; the silo can be held to either acceptance.
+        earlier = promised.get(offer.round, 0)
+        objection = self._objection(offer, committed=self._purse.committed - earlier)
+        if objection:
+            return Answer(accept=False, reason=objection)
+        promised[offer.round] = max(earlier, _most_due(offer))
+        if not self._box or not self._settings.folder:
+            return Answer(accept=True)
+        key = load_or_create_key(self._settings.folder / "silo.key")
+        run, silo = self._notice.run, self._notice.silo
+        self._box.keep_acceptance(run=run, silo=silo, offer=offer)
+        signature = sign_acceptance(key, run=run, silo=silo, offer=offer)
+        return Answer(accept=True, key=public_hex(key), signature=signature)
+
+    def _objection(self, offer: Offer, *, committed: int) -> str:
+        """Return why it declines, or nothing. The operator reads this, so it names no limit."""
+        settings = self._settings
+        price = offer.price + max(0, offer.on_delivery)
+        if settings.price_limit is not None and price > to_minor(settings.price_limit):
+            return f"the price of {to_major(price):.2f} is above its limit"
+        limit = settings.price_limit if settings.catch_up_limit is None else settings.catch_up_limit
+        if limit is not None and offer.catch_up > max(0, to_minor(limit)) * offer.missed:
+            fee = to_major(offer.catch_up)
+            return f"the catch-up fee of {fee:.2f} for {offer.missed} rounds is above its limit"
+        due = _most_due(offer)
+        if settings.budget is not None and due and committed + due > to_minor(settings.budget):
+            return f"its budget does not cover {to_major(due):.2f} more"
+        if settings.value is None:
+            return ""
+        total = to_major(offer.price + offer.on_delivery + offer.catch_up)
+        # The model is cumulative: it also brings the gains of the rounds that were missed.
+        gain = self._dealings.forecast.gain * (1 + offer.missed)
+        cost = settings.cost(size=self._purse.size, effort=offer.effort, figures=offer.figures)
+        # Amounts are rounded to the minor unit, which must not turn a break-even offer down.
+        if utility(value=settings.value, gain=gain, cost=cost, price=total) < -to_major(1):
+            return f"its expected gain does not cover its costs at a price of {total:.2f}"
+        return ""
+
+
+def _most_due(offer: Offer) -> int:
+    return max(0, offer.price + offer.catch_up + max(0, offer.on_delivery))

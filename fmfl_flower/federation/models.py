@@ -1,0 +1,77 @@
+"""A model as named arrays, and the flat vectors in which mechanisms see it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from fmfl_flower.errors import FmflError
+from fmfl_flower.mechanism.evidence import Vector
+
+Model = Mapping[str, NDArray]
+
+
+class Layout:
+    """Where each floating-point array of a model lies in the flat vector.
+
+    Integer buffers, such as batch counters, travel with the model but are not measured.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.shapes = {key: array.shape for key, array in model.items()}
+        self._spans: dict[str, slice] = {}
+        self.size = 0
+        for key, array in model.items():
+            if array.dtype.kind == "f":
+                self._spans[key] = slice(self.size, self.size + array.size)
+                self.size += array.size
+        if not self.size:
+            raise FmflError("the starting model holds no floating-point arrays to train")
+
+    def difference(self, new: Model, old: Model) -> Vector:
+        vector = np.empty(self.size, dtype=np.float32)
+        for key, span in self._spans.items():
+            np.subtract(new[key].ravel(), old[key].ravel(), out=vector[span], casting="unsafe")
+        return vector
+
+    def move(self, model: Model, step: Vector) -> Model:
+        moved = dict(model)
+        for key, span in self._spans.items():
+            array = model[key]
+            moved[key] = np.asarray(array + step[span].reshape(array.shape), dtype=array.dtype)
+        return moved
+
+    def perturb(self, model: Model, *, norm: float, rng: np.random.Generator) -> Model:
+        """Return the model moved by `norm` in a random direction."""
+        noise = rng.standard_normal(self.size, dtype=np.float32)
+        noise *= norm / length(noise)
+        for key, span in self._spans.items():
+            # An array that is all positive may be a variance, which has to stay so.
+            if (model[key] > 0).all():
+                np.abs(noise[span], out=noise[span])
+        return self.move(model, noise)
+
+    def rounding(self, model: Model) -> float:
+        """Return how far rounding alone can move this model, in single precision at best."""
+        epsilon = max(float(np.finfo(model[key].dtype).eps) for key in self._spans)
+        magnitude = np.linalg.norm([length(model[key].ravel()) for key in self._spans])
+        return max(epsilon, float(np.finfo(np.float32).eps)) * float(magnitude)
+
+    def restore(self, stored: bytes) -> Model:
+        arrays = safetensors.numpy.load(stored)
+        if {key: array.shape for key, array in arrays.items()} != self.shapes:
+            raise FmflError("cannot resume: the ledger holds a model with other arrays or shapes")
+        return {key: arrays[key] for key in self.shapes}
+
+
+def length(vector: Vector) -> float:
+    """Return the Euclidean norm; infinity, without a warning, if it overflows."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(np.linalg.norm(vector.astype(np.float32, copy=False)))
+
+
+def serialise(model: Model) -> bytes:
+    return safetensors.numpy.save(
+        {key: np.require(array, requirements="C") for key, array in model.items()}
+    )

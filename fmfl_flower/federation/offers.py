@@ -1,0 +1,40 @@
+"""Offers, and the answers to them."""
+
+from fmfl_flower.federation.accounts import Account
+from fmfl_flower.ledger.receipts import acceptance_holds
+from fmfl_flower.ledger.records import Answer, Offer
+from fmfl_flower.mechanism.protocol import Mechanism, Quote
+
+STANDING_ORDER = Answer(accept=True, standing_order=True)
+NO_ANSWER = Answer(accept=False, reason="it gave no answer to the offer")
+
+
+def make_offer(mechanism: Mechanism, quote: Quote, account: Account, round_number: int) -> Offer:
+    figures = {key: float(value) for key, value in quote.figures.items()}
+    return Offer(
+        round=round_number,
+        price=mechanism.price(figures),
+        on_delivery=mechanism.on_delivery(figures),
+        catch_up=account.missed * mechanism.catch_up(),
+        missed=account.missed,
+        effort=quote.effort,
+        figures=figures,
+        reason=quote.reason,
+    )
+
+
+def vetted(
+    answer: Answer | None, offer: Offer, *, run: str, silo: str, known_key: str | None
+) -> Answer:
+    """Return the answer as it counts. A silo whose key is known accepts only by signing."""
+    if answer is None:
+        return NO_ANSWER
+    if not answer.accept:
+        return Answer(accept=False, reason=answer.reason)
+    key = known_key or answer.key
+    if key is None:
+        return Answer(accept=True, reason=answer.reason)
+    signature = answer.signature or ""
+    if not acceptance_holds(key, signature, run=run, silo=silo, offer=offer):
+        return Answer(accept=False, reason="its acceptance does not bear its signature")
+    return Answer(accept=True, reason=answer.reason, key=key, signature=signature)

@@ -1,0 +1,260 @@
+"""One round: screen and offer, then check and review, then settle."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fmfl_flower.federation.accounts import Configs
+from fmfl_flower.federation.core import Federation
+from fmfl_flower.federation.models import Model, length
+from fmfl_flower.federation.notices import Cargo, Notice, read_response
+from fmfl_flower.federation.offers import STANDING_ORDER, make_offer, vetted
+from fmfl_flower.federation.register import register
+from fmfl_flower.federation.replies import RawReply, SoundReply, check_replies
+from fmfl_flower.federation.turns import (
+    MOST_CLAIMS,
+    Turn,
+    after_screening,
+    before_screening,
+    finite,
+)
+from fmfl_flower.ledger.records import Event, Reply
+from fmfl_flower.mechanism.evidence import Evidence, Silo, Update
+from fmfl_flower.mechanism.protocol import Admission
+from fmfl_flower.mechanism.terms import to_minor
+
+LARGEST_COST = 1e12
+MISSING_OUT = {Event.DECLINED, Event.ABSENT, Event.BARRED}
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """What one silo is sent. With the starting checkpoint come its `model` and `configs`."""
+
+    notice: Notice
+    model: Model | None = None
+    configs: Configs | None = None
+
+
+class OpenRound:
+    """Create it, send `dispatches`, `review` the replies, aggregate what it returns, `settle`.
+
+    `chosen` holds the silos that the inner strategy sampled, with the configs it meant for each.
+    """
+
+    def __init__(
+        self,
+        federation: Federation,
+        number: int,
+        model: Model,
+        *,
+        connected: Set[str],
+        chosen: Mapping[str, Configs],
+    ) -> None:
+        self.number = number
+        self._federation = federation
+        self._mechanism = federation.mechanism
+        self._model = model
+        self._rng = federation.rng(number)
+        self._starting = federation.memory.starting
+        self._starting.note_configs(chosen.values())
+
+        newcomers = sorted(connected - federation.accounts.keys())
+        for name in newcomers:
+            federation.open_account(name)
+        federation.follow_operator()
+        self.turns = self._screen(connected, chosen.keys())
+        if federation.gated and number > 1:
+            self._charge(newcomers)
+        self._offer()
+        self.dispatches = {
+            name: self._dispatch(turn, chosen.get(name, {}))
+            for name, turn in self.turns.items()
+            if turn.cargo is not Cargo.NOTHING
+            # A client that knows nothing of offers would fail on a message without arrays.
+            or (federation.gated and turn.account.answers_offers and name in connected)
+        }
+
+    def review(self, replies: Mapping[str, RawReply]) -> dict[str, SoundReply]:
+        """Measure the replies, and return those to aggregate, bounded and sorted by name."""
+        self._take_answers(replies)
+        trainers = [n for n, turn in self.turns.items() if turn.cargo is not Cargo.NOTHING]
+        sound, faults = check_replies(
+            {name: replies[name] for name in trainers if name in replies},
+            self._federation.layout.shapes,
+        )
+        for name in trainers:
+            self.turns[name].receive(sound.get(name), faults.get(name))
+        self._place_standing_orders()
+        evidence = self._evidence(sound, faults)
+        for name, assessment in self._mechanism.review(evidence, self._rng).items():
+            self.turns[name].assess(assessment)
+        admitted = {
+            name: self._bound(self.turns[name], sound[name], update, evidence.silos[name])
+            for name, update in evidence.live.items()
+        }
+        return {name: reply for name, reply in admitted.items() if reply}
+
+    def settle(self, model: Model | None, note: str = "") -> None:
+        """Book the round. `model` is the aggregate, or None if the model stays."""
+        federation = self._federation
+        if model is None:
+            model = self._model
+            note = note or "no update was aggregated, so the model stays"
+            for turn in self.turns.values():
+                turn.withhold()
+        step = federation.layout.difference(model, self._model)
+        cost = to_minor(min(LARGEST_COST, self._mechanism.terms.xi * length(step) ** 2))
+        self._mechanism.settle(step, cost)
+        for turn in self.turns.values():
+            if federation.gated and self.number > 1 and turn.forfeits_presence:
+                turn.miss()
+        fee = self._mechanism.catch_up()
+        lines = [turn.line(self.number, catch_up_fee=fee) for turn in self.turns.values()]
+        federation.commit(self.number, model, lines, cost=cost, note=note)
+
+    def may_evaluate(self, name: str) -> bool:
+        """Whether a silo may see this round's model: it bought the round and is still admitted."""
+        turn = self.turns.get(name)
+        if turn is None or not self._federation.gated:
+            return not self._federation.gated
+        # Round 1 costs nothing, so there it is enough to have taken part and accepted round 2.
+        bought = turn.event is Event.SERVED or (self.number == 1 and turn.account.accepted)
+        return bought and turn.reply is Reply.AGGREGATED and not turn.account.suspended
+
+    def _register(self) -> dict[str, Silo]:
+        return register(self._federation.accounts, self._federation.setup.enrolments)
+
+    def _screen(self, connected: Set[str], chosen: Set[str]) -> dict[str, Turn]:
+        silos, accounts = self._register(), self._federation.accounts
+        outcomes = {
+            name: before_screening(
+                accounts[name],
+                connected=name in connected,
+                chosen=name in chosen,
+                gated=self._federation.gated,
+            )
+            for name in silos
+        }
+        candidates = [silos[name] for name, outcome in outcomes.items() if outcome is None]
+        admissions = (
+            self._mechanism.screen(self.number, candidates, self._rng) if candidates else {}
+        )
+        turns = {}
+        for name, outcome in outcomes.items():
+            account = accounts[name]
+            event, reason = outcome or after_screening(account, admissions.get(name, Admission()))
+            turns[name] = Turn(name, account, event, [reason])
+        return turns
+
+    def _charge(self, newcomers: list[str]) -> None:
+        for name in newcomers:
+            # Round 1 was free to all, and this one is its first contact.
+            self.turns[name].miss(self.number - 2)
+        for turn in self.turns.values():
+            if turn.event is Event.SERVED:
+                turn.buy()
+            elif turn.event in MISSING_OUT:
+                turn.miss()
+
+    def _offer(self) -> None:
+        """Make the next round's offers. They ride on this round's messages, to save a trip."""
+        eligible = [
+            silo
+            for silo in self._register().values()
+            if self._mechanism.gated and self.turns[silo.name].may_be_quoted
+        ]
+        quotes = self._mechanism.quote(self.number + 1, eligible, self._rng) if eligible else {}
+        for name, turn in self.turns.items():
+            account, quote = turn.account, quotes.get(name)
+            account.offer = quote and make_offer(self._mechanism, quote, account, self.number + 1)
+            account.answer = None
+
+    def _dispatch(self, turn: Turn, configs: Configs) -> Dispatch:
+        notice = self._federation.notice(turn.name, self.number, turn.cargo, bought=turn.bought)
+        if turn.event is Event.FIRST_CONTACT:
+            turn.account.first_configs = self._starting.configs_for(configs)
+        if turn.cargo is not Cargo.START or self.number == 1:
+            return Dispatch(notice)
+        return Dispatch(notice, self._sent(turn), turn.account.first_configs)
+
+    def _sent(self, turn: Turn) -> Model:
+        if turn.event is Event.AUDITED:
+            return self._perturbed_start
+        return self._federation.start if turn.event is Event.FIRST_CONTACT else self._model
+
+    @cached_property
+    def _perturbed_start(self) -> Model:
+        return self._starting.perturb(self._federation.start, self._federation.layout, self._rng)
+
+    def _take_answers(self, replies: Mapping[str, RawReply]) -> None:
+        for name, turn in self.turns.items():
+            account, reply = turn.account, replies.get(name)
+            if name in self.dispatches or turn.event is Event.ABSENT:
+                account.silent = reply is None
+            if reply is None or (reply.response is None and not account.answers_offers):
+                continue
+            account.answers_offers = True
+            response = read_response(reply.response)
+            account.bid |= {k: v for k, v in response.bid.items() if k in self._mechanism.asks}
+            account.answer = account.offer and vetted(
+                response.answer,
+                account.offer,
+                run=self._federation.ledger.run_id,
+                silo=name,
+                known_key=account.key,
+            )
+            account.key = account.key or (account.answer.key if account.answer else None)
+
+    def _place_standing_orders(self) -> None:
+        for account in self._federation.accounts.values():
+            if account.offer and account.contacted and not account.answers_offers:
+                account.answer = STANDING_ORDER
+
+    def _evidence(self, sound: Mapping[str, SoundReply], faults: Mapping[str, str]) -> Evidence:
+        layout, live, audits = self._federation.layout, {}, {}
+        for name, reply in sound.items():
+            turn = self.turns[name]
+            turn.claims = finite(reply.metrics, MOST_CLAIMS)
+            vector = layout.difference(reply.model, self._sent(turn))
+            update = Update(vector=vector, norm=length(vector), claims=turn.claims)
+            # In round 1 the starting checkpoint is the current model.
+            if turn.cargo is Cargo.CURRENT or self.number == 1:
+                live[name] = update
+            if turn.cargo is Cargo.START or self.number == 1:
+                audits[name] = update
+        self._starting.note_updates(update.norm for update in audits.values())
+        turns = self.turns.items()
+        return Evidence(
+            round=self.number,
+            silos=self._register(),
+            live=live,
+            audits=audits,
+            bought={name: turn.bought.figures for name, turn in turns if turn.bought},
+            absent={
+                name
+                for name, turn in turns
+                if turn.account.silent and (name in self.dispatches or turn.event is Event.ABSENT)
+            },
+            malformed=faults,
+            declined={name for name, turn in turns if turn.event is Event.DECLINED},
+            current=self._federation.referee(self._model),
+            start=self._federation.start_referee,
+            rounding=layout.rounding(self._model),
+        )
+
+    def _bound(
+        self, turn: Turn, reply: SoundReply, update: Update, silo: Silo
+    ) -> SoundReply | None:
+        scale = turn.assessment.scale if turn.assessment else 1.0
+        if self._federation.setup.observe:
+            turn.admit(reply.examples, claimed=reply.examples)
+            return reply
+        if not scale > 0:
+            return None
+        if scale != 1:
+            moved = self._federation.layout.move(self._model, scale * update.vector)
+            reply = replace(reply, model=moved, encoded=None)
+        weight = min(reply.examples, silo.weight or reply.examples)
+        turn.admit(weight, claimed=reply.examples)
+        return replace(reply, examples=weight)

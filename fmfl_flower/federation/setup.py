@@ -1,0 +1,38 @@
+"""The arguments that both strategy faces take."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue
+
+from fmfl_flower.federation.validation import Validation
+from fmfl_flower.ledger.records import Enrolment, Round
+from fmfl_flower.mechanism.protocol import Mechanism
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    # The server's own data. Without it, only the checks that need none are run.
+    validation: Validation | None = None
+    # None is the verified default.
+    mechanism: Mechanism | None = None
+    # The folder for ledger.sqlite and summary.json. Without it nothing is written.
+    out: str | Path | None = None
+    # Measure, price and report, but change nothing and charge nobody.
+    observe: bool = False
+    # Go on from the last whole round in `out`.
+    resume: bool = False
+    # Makes audits repeatable. None times them by a secret that derives from the operator's key.
+    seed: int | None = None
+    # What the operator knows of each silo beforehand, by name.
+    enrolments: Mapping[str, Enrolment] = field(default_factory=dict)
+    # Whether a client that never answers offers accepts them all.
+    standing_orders: bool = True
+    # test(model, round, is_last) scores a round for the record; by default the validation data do.
+    test: Callable[[Any, int, bool], Mapping[str, float]] | None = None
+    # Called with each round once it is in the ledger.
+    on_round: Callable[[Round], None] | None = None
+    # Recorded with the terms. Resuming with other values is refused.
+    settings: Mapping[str, JsonValue] = field(default_factory=dict)

@@ -1,0 +1,124 @@
+"""The controlled re-test: measuring a round's answers to the starting checkpoint."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from fmfl_flower.mechanism.evidence import PERTURBATION, Evidence, Vector
+from fmfl_flower.mechanism.verified.alignment import Alignment, alignment
+from fmfl_flower.mechanism.verified.checks import Exam, Likeness
+from fmfl_flower.mechanism.verified.cohort import Lengths, typical
+from fmfl_flower.mechanism.verified.dossier import Dossier, Stage, VerifiedState, Witness
+from fmfl_flower.mechanism.verified.sketches import cosine
+
+WITNESSES = 3  # enough that one is very likely honest
+WITNESS_ROUNDS = 3  # how long their testimony stays fresh
+ASSUMED_COSINE = 0.6  # between two honest answers, until witnesses show otherwise
+SAME_ANSWER = 0.8  # an answer this like a baseline that passed need not be validated again
+
+
+def examine(
+    evidence: Evidence, sketches: Mapping[str, Vector], state: VerifiedState, *, delta: float
+) -> dict[str, Exam]:
+    """Measure each answer against the silo's own baseline, the cohort and the validation data."""
+    likeness = {}
+    for name, update in evidence.audits.items():
+        dossier = state.dossier(name)
+        if dossier.first_norm is None:
+            dossier.first_norm = update.norm
+        if dossier.baseline and update.norm:
+            likeness[name] = witness = Witness(
+                silo=name,
+                round=evidence.round,
+                log_ratio=math.log(update.norm / dossier.baseline.norm),
+                cosine=cosine(sketches[name], dossier.baseline.sketch),
+            )
+            if dossier.stage is Stage.TRUSTED and sum(dossier.suspicion.values()) < 1:
+                state.witnesses = [w for w in state.witnesses if w.silo != name][-11:] + [witness]
+
+    alignments = {
+        name: alignment(evidence.start, update.vector)
+        for name, update in evidence.audits.items()
+        if evidence.start and (name not in likeness or likeness[name].cosine < SAME_ANSWER)
+    }
+    for name, found in alignments.items():
+        if found and state.dossiers[name].baseline is None:
+            state.dossiers[name].alignment, state.dossiers[name].gain = found.score, found.gain
+
+    known = {name: d for name, d in state.dossiers.items() if d.first_norm is not None}
+    sizes = {name: evidence.silos[name].size or 1.0 for name in known}
+    norms = {name: d.first_norm or 0.0 for name, d in known.items()}
+    lengths = Lengths(norms, sizes, delta)
+    scores = [d.alignment for d in known.values() if d.alignment is not None]
+    gains = [d.gain for d in known.values() if d.gain is not None]
+    # The better half, since poisoners and noise all score low.
+    usual_alignment = typical(score for score in scores if score >= typical(scores))
+    usual_gain = typical(gain for gain in gains if gain >= typical(gains))
+
+    exams = {}
+    for name, update in evidence.audits.items():
+        dossier, witnesses = state.dossiers[name], [w for w in state.witnesses if w.silo != name]
+        usual_norm, shortest = lengths.usual(sizes[name])
+        own = likeness.get(name)
+        if own and _outgrew_baseline(dossier, own, usual_norm):
+            dossier.baseline = own = None
+        exams[name] = Exam(
+            norm=update.norm,
+            empty=update.norm <= evidence.rounding,
+            copied=dossier.repeats(
+                update, sketches[name], rounding=evidence.rounding, moved=PERTURBATION * usual_norm
+            ),
+            likeness=own and _likeness(own, witnesses),
+            drift=_drift(witnesses, others=len(known) - 1),
+            usual_norm=usual_norm,
+            shortest=shortest,
+            long_norm=lengths.long(sizes[name]),
+            alignment=_with_error(alignments.get(name), scores),
+            usual_alignment=usual_alignment,
+            usual_gain=usual_gain,
+            delta=delta,
+            excused=dossier.excused,
+            suspended=dossier.stage is Stage.SUSPENDED,
+        )
+    return exams
+
+
+def fresh_witnesses(state: VerifiedState, round_number: int) -> int:
+    return sum(round_number - witness.round < WITNESS_ROUNDS for witness in state.witnesses)
+
+
+def _likeness(own: Witness, witnesses: list[Witness]) -> Likeness:
+    cosines = [witness.cosine for witness in witnesses]
+    return Likeness(
+        log_ratio=own.log_ratio,
+        cosine=own.cosine,
+        usual_cosine=typical(cosines) if len(cosines) > 1 else ASSUMED_COSINE,
+    )
+
+
+def _drift(witnesses: list[Witness], *, others: int) -> float:
+    """Return the least change among the latest witnesses: one that held steady rules drift out."""
+    if len(witnesses) < max(2, min(WITNESSES, others)):
+        return 0.0
+    newest = witnesses[-1].round
+    latest = [w for w in witnesses if newest - w.round < WITNESS_ROUNDS]
+    return min((w.log_ratio for w in witnesses[-max(len(latest), WITNESSES) :]), key=abs)
+
+
+def _outgrew_baseline(dossier: Dossier, own: Witness, usual_norm: float) -> bool:
+    """A silo whose first answer was short, or noise, is not held to it once it does better."""
+    assert dossier.baseline is not None
+    was_short = dossier.baseline.norm < 0.6 * usual_norm and own.log_ratio > math.log(1.5)
+    was_noise = not dossier.baseline.confirmed and dossier.stage is Stage.SUSPENDED
+    return was_short or (was_noise and dossier.passes == 0)
+
+
+def _with_error(found: Alignment | None, scores: list[float]) -> Alignment | None:
+    """A loss alone has no error of its own. Honest silos' slopes scatter, so allow two spreads."""
+    if found is None or not math.isnan(found.error):
+        return found
+    spread = 1.48 * float(np.median(np.abs(np.array(scores) - np.median(scores))))
+    # Only an update that raises the loss is held against a silo.
+    return replace(found, error=2 * spread) if found.score < 0 and len(scores) > 4 else None

@@ -1,0 +1,138 @@
+"""The audit's checks. Each returns its accusation, with the figures, or nothing."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fmfl_flower.mechanism.verified.alignment import Alignment
+
+# Chance that changes an update's length also turns it, so the tolerance grows with the turn.
+LEAST_CHANGE, MOST_CHANGE, CHANGE_PER_TURN = math.log(1.2), -math.log(0.7), 0.7
+BOOST = 4
+LEAST_LIKENESS = 0.25
+LEAST_ALIGNMENT = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Likeness:
+    """An answer beside the silo's own baseline, and what the witnesses show to be usual."""
+
+    log_ratio: float
+    cosine: float
+    usual_cosine: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exam:
+    """One answer to the starting checkpoint, measured."""
+
+    norm: float
+    empty: bool
+    copied: bool
+    likeness: Likeness | None  # None until the silo has a baseline
+    drift: float  # the log change in length that all silos show, as from their own schedules
+    usual_norm: float
+    shortest: float  # the share of `usual_norm` below which no honest update falls
+    long_norm: float
+    alignment: Alignment | None
+    usual_alignment: float
+    usual_gain: float
+    delta: float
+    excused: bool
+    suspended: bool
+
+    def figures(self) -> dict[str, float]:
+        """Return what goes on record."""
+        figures = {"audit.length": self.norm / self.usual_norm if self.usual_norm else 0.0}
+        if self.likeness:
+            figures["audit.ratio"] = math.exp(self.likeness.log_ratio)
+            figures["audit.cosine"] = self.likeness.cosine
+        if self.alignment:
+            figures["audit.alignment"] = self.alignment.score
+        return figures
+
+    @property
+    def deviation(self) -> float:
+        """The change from its own baseline's length, in tolerances; 1 is the limit."""
+        if self.likeness is None:
+            return 0.0
+        ratio = self.likeness.log_ratio
+        unexplained = ratio - min(max(ratio, min(self.drift, 0)), max(self.drift, 0))
+        turn = math.sqrt(1 - self.likeness.cosine)
+        tolerance = min(max(CHANGE_PER_TURN * turn, LEAST_CHANGE), MOST_CHANGE)
+        # The way back is narrower than the way out, or a borderline silo would come and go.
+        return unexplained / tolerance / (0.7 if self.suspended else 1)
+
+
+@dataclass(frozen=True)
+class Check:
+    """`false_alarms` bounds the share of honest answers that it fails; tests hold it to that.
+
+    A `controlled` check can be upset by a change common to all silos, so trusted ones retake it.
+    """
+
+    name: str
+    accuse: Callable[[Exam], str]
+    false_alarms: float
+    controlled: bool = False
+
+
+def _empty(exam: Exam) -> str:
+    return "it returned the model unchanged" if exam.empty else ""
+
+
+def _copy(exam: Exam) -> str:
+    return "it sent an exact copy of an earlier update" if exam.copied else ""
+
+
+def _direction(exam: Exam) -> str:
+    likeness = exam.likeness
+    if likeness is None or likeness.cosine >= LEAST_LIKENESS * likeness.usual_cosine:
+        return ""
+    return (
+        f"its update is unlike its first from the same start (cosine {likeness.cosine:.2f}; "
+        f"others reach {likeness.usual_cosine:.2f})"
+    )
+
+
+def _effort(exam: Exam) -> str:
+    if exam.likeness is None or abs(exam.deviation) <= 1:
+        return ""
+    ratio = math.exp(exam.likeness.log_ratio)
+    kind = "it holds back work" if ratio < 1 else "it scales its update up"
+    return f"{kind}: from the same start, the update is {ratio:.2f} times as long as its first"
+
+
+def _size(exam: Exam) -> str:
+    if exam.likeness or exam.excused or not exam.usual_norm:
+        return ""
+    if exam.norm > BOOST * exam.long_norm * math.exp(max(exam.drift, 0)):
+        return f"it boosts: its update is {exam.norm / exam.long_norm:.1f} times the usual length"
+    share = exam.norm / exam.usual_norm
+    # A silo with balanced classes moves the model less than skewed ones, and teaches it more.
+    teaches = exam.alignment is not None and exam.alignment.gain >= exam.usual_gain > 0
+    if share < exam.shortest * math.exp(min(exam.drift, 0)) and not teaches:
+        return f"it does little work: its update is {share:.2f} of the usual length for its size"
+    return ""
+
+
+def _labels(exam: Exam) -> str:
+    found = exam.alignment
+    if found is None or exam.excused:
+        return ""
+    if found.score + exam.delta * found.error >= LEAST_ALIGNMENT * exam.usual_alignment:
+        return ""
+    return (
+        f"its update does not teach the true labels (alignment {found.score:.2f}; "
+        f"others reach {exam.usual_alignment:.2f})"
+    )
+
+
+CHECKS = (
+    Check("empty", _empty, false_alarms=0.001),
+    Check("copy", _copy, false_alarms=0.001),
+    Check("direction", _direction, false_alarms=0.001, controlled=True),
+    Check("effort", _effort, false_alarms=0.005, controlled=True),
+    Check("size", _size, false_alarms=0.002, controlled=True),
+    Check("labels", _labels, false_alarms=0.002),
+)

@@ -1,0 +1,226 @@
+"""The four stages, joined. Cheap signals raise suspicion; a controlled re-test decides."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+import numpy as np
+
+from fmfl_flower.mechanism.evidence import Evidence, Figures, Silo, Vector
+from fmfl_flower.mechanism.protocol import Action, Admission, Assessment, Mechanism, Quote
+from fmfl_flower.mechanism.terms import to_minor
+from fmfl_flower.mechanism.verified import pricing, standing
+from fmfl_flower.mechanism.verified.audit import WITNESSES, examine, fresh_witnesses
+from fmfl_flower.mechanism.verified.checks import CHECKS
+from fmfl_flower.mechanism.verified.cohort import Lengths
+from fmfl_flower.mechanism.verified.contribution import contribution, credit, standard_benefits
+from fmfl_flower.mechanism.verified.dossier import MEMORY, Baseline, Stage, VerifiedState
+from fmfl_flower.mechanism.verified.signals import SIGNALS, read
+from fmfl_flower.mechanism.verified.sketches import sketch
+from fmfl_flower.mechanism.verified.terms import VerifiedTerms
+
+STEPS_KEPT = 4
+LONGEST_UPDATE = 3  # times the length of a long but ordinary one
+
+Findings = defaultdict[str, dict[str, float]]
+
+
+class Verified(Mechanism):
+    name = "verified"
+    reads_claims = False
+
+    terms: VerifiedTerms
+    state: VerifiedState
+
+    def screen(
+        self, round_number: int, silos: Sequence[Silo], rng: np.random.Generator
+    ) -> Mapping[str, Admission]:
+        if not self.terms.confidence:
+            return {}
+        dossiers = {silo.name: self.state.dossier(silo.name) for silo in silos}
+        admissions = {
+            name: standing.admit(dossier, round_number, rng.random(), self.terms)
+            for name, dossier in dossiers.items()
+        }
+        if any(d.stage is Stage.RETEST and d.needs_controls for d in dossiers.values()):
+            # Before anyone is suspended, the keenest silos show whether all have changed alike.
+            served = [n for n, a in admissions.items() if a.action is Action.SERVE]
+            served.sort(key=lambda name: -dossiers[name].effort.mean)
+            for name in served[: max(0, WITNESSES - fresh_witnesses(self.state, round_number))]:
+                admissions[name] = Admission(Action.AUDIT, "audited as a control")
+        return admissions
+
+    def bounds(self, silos: Sequence[Silo]) -> tuple[float, float]:
+        """Return the p_min and p_max of the next offers."""
+        return self.terms.p_min, self.terms.p_max
+
+    def quote(
+        self, round_number: int, silos: Sequence[Silo], rng: np.random.Generator
+    ) -> Mapping[str, Quote]:
+        p_min, p_max = self.bounds(silos)
+        share = pricing.cost_share(
+            unrecovered=self.state.unrecovered, buyers=len(silos), cap=self.terms.share_cap
+        )
+        return {
+            name: Quote(
+                figures={"contribution": value, "share": share, "p_min": p_min, "p_max": p_max},
+                reason=f"contribution {value:.2f} (ordinary: 4) sets the price between "
+                f"{p_min:.2f} and {p_max:.2f}, plus {share:.2f} toward the server's cost",
+            )
+            for name, value in self._contributions(silos).items()
+        }
+
+    def price(self, figures: Figures) -> int:
+        if not self.terms.pricing:
+            return 0
+        amount = pricing.price(
+            figures["contribution"],
+            p_min=max(figures["p_min"], 0),
+            p_max=min(figures["p_max"], self.terms.p_max),
+            kappa=self.terms.kappa,
+            share=min(figures["share"], self.terms.share_cap),
+        )
+        return to_minor(amount)
+
+    def catch_up(self) -> int:
+        """A missed round costs what it would with no contribution, so waiting never pays."""
+        return to_minor(self.terms.p_max + self.terms.share_cap) if self.terms.pricing else 0
+
+    def review(self, evidence: Evidence, rng: np.random.Generator) -> Mapping[str, Assessment]:
+        state = self.state
+        if state.sketch_seed is None:
+            state.sketch_seed = int(rng.integers(2**62))
+        updates = {**evidence.live, **evidence.audits}
+        sketches = {name: sketch(u.vector, state.sketch_seed) for name, u in updates.items()}
+        findings: Findings = defaultdict(dict)
+        if evidence.audits:
+            self._judge_audits(evidence, sketches, findings)
+        scales = self._scales(evidence)
+        self._watch_live_updates(evidence, sketches, scales, findings)
+        self._take_attendance(evidence)
+        state.unrecovered -= sum(to_minor(bought["share"]) for bought in evidence.bought.values())
+
+        assessments = {}
+        for name, value in self._contributions(list(evidence.silos.values())).items():
+            dossier, scale = state.dossier(name), scales.get(name, 1.0)
+            suspended = self.terms.confidence and dossier.stage is Stage.SUSPENDED
+            reasons = [dossier.verdict if self.terms.confidence else ""]
+            if 0 < scale < 1:
+                reasons.append(
+                    f"its update was far longer than the others', and cut to {scale:.0%}"
+                )
+            assessments[name] = Assessment(
+                suspended=suspended,
+                contribution=0.0 if suspended else value,
+                scale=0.0 if suspended else scale,
+                figures={"confidence": dossier.confidence(self.terms.decay), **findings[name]},
+                reason="; ".join(filter(None, reasons)),
+            )
+        return assessments
+
+    def settle(self, step: Vector, cost: int) -> None:
+        self.state.unrecovered += cost
+        if step.any() and self.state.sketch_seed is not None:
+            steps = [*self.state.recent_steps, sketch(step, self.state.sketch_seed)]
+            self.state.recent_steps = steps[-STEPS_KEPT:]
+
+    def set_standing(self, name: str, *, suspended: bool, reason: str) -> None:
+        dossier = self.state.dossier(name)
+        if suspended:
+            standing.suspend(dossier, reason, round_number=0)
+        else:
+            standing.restore(dossier)
+            # Its data may really have changed, so its next audit sets a new baseline.
+            dossier.baseline, dossier.excused = None, True
+        dossier.verdict = reason
+
+    def _contributions(self, silos: Sequence[Silo]) -> dict[str, float]:
+        usual_cost = median(silo.agreed_cost for silo in silos)
+        return {
+            silo.name: contribution(
+                self.state.dossier(silo.name),
+                relative_cost=silo.agreed_cost / usual_cost,
+                terms=self.terms,
+            )
+            for silo in silos
+        }
+
+    def _judge_audits(
+        self, evidence: Evidence, sketches: Mapping[str, Vector], findings: Findings
+    ) -> None:
+        for name, exam in examine(evidence, sketches, self.state, delta=self.terms.delta).items():
+            dossier = self.state.dossiers[name]
+            failed = [(check, text) for check in CHECKS if (text := check.accuse(exam))]
+            findings[name] |= exam.figures() | {f"failed.{check.name}": 1 for check, _ in failed}
+            if failed:
+                check, accusation = failed[0]
+                dossier.needs_controls = check.controlled and evidence.round > 1
+                standing.fail_audit(dossier, accusation, evidence.round)
+            elif dossier.baseline is None and dossier.stage is Stage.TRUSTED:
+                dossier.baseline = Baseline(norm=exam.norm, sketch=sketches[name])
+                standing.restore(dossier)
+                dossier.last_audit = evidence.round
+            else:
+                dossier.baseline = dossier.baseline or Baseline(
+                    norm=exam.norm, sketch=sketches[name]
+                )
+                dossier.baseline.confirmed |= exam.likeness is not None
+                standing.pass_audit(
+                    dossier, deviation=abs(exam.deviation), round_number=evidence.round
+                )
+
+    def _scales(self, evidence: Evidence) -> dict[str, float]:
+        """Withhold the updates of silos in doubt, and cut overlong ones, in the same round."""
+        if not self.terms.confidence:
+            return dict.fromkeys(evidence.live, 1.0)
+        norms = {
+            name: update.norm
+            for name, update in evidence.live.items()
+            if self.state.dossier(name).stage is Stage.TRUSTED and update.norm > evidence.rounding
+        }
+        sizes = {name: evidence.silos[name].size or 1.0 for name in norms}
+        lengths = Lengths(norms, sizes, self.terms.delta)
+        scales = dict.fromkeys(evidence.live, 0.0)
+        for name, norm in norms.items():
+            scales[name] = min(1.0, LONGEST_UPDATE * lengths.long(sizes[name]) / norm)
+        return scales
+
+    def _watch_live_updates(
+        self,
+        evidence: Evidence,
+        sketches: Mapping[str, Vector],
+        scales: Mapping[str, float],
+        findings: Findings,
+    ) -> None:
+        valued = {
+            name: update.vector if scales[name] == 1 else scales[name] * update.vector
+            for name, update in evidence.live.items()
+            if scales[name] and self.terms.contribution
+        }
+        benefits = standard_benefits(evidence.current, valued)
+        readings = read(evidence, sketches, benefits, self.state, delta=self.terms.delta)
+        for name in sorted(readings.keys() | (evidence.malformed.keys() & evidence.bought.keys())):
+            dossier, reading = self.state.dossier(name), readings.get(name)
+            credit(dossier, reading)
+            raised = [s.name for s in SIGNALS if s.raised(reading)] if reading else ["stale"]
+            findings[name] |= reading.figures() if reading else {}
+            if self.terms.prescreening and dossier.stage is Stage.TRUSTED:
+                findings[name] |= {f"raised.{signal}": 1 for signal in raised}
+                standing.note_alarms(dossier, raised)
+                standing.note_staleness(
+                    dossier, stale="stale" in raised, round_number=evidence.round
+                )
+        for name in sorted(evidence.malformed.keys() - evidence.bought.keys()):
+            accusation = f"its reply was unusable ({evidence.malformed[name]})"
+            standing.fail_audit(self.state.dossier(name), accusation, evidence.round)
+
+    def _take_attendance(self, evidence: Evidence) -> None:
+        heard = evidence.live.keys() | evidence.audits.keys() | evidence.malformed.keys()
+        for name in sorted(heard | evidence.absent | evidence.declined):
+            dossier = self.state.dossier(name)
+            dossier.missed = dossier.missed * (1 - MEMORY) + (name not in heard)
+            # Declining a price is no offence. The catch-up fee keeps it from paying off.
+            if name not in evidence.declined:
+                standing.note_attendance(
+                    dossier, present=name in heard, round_number=evidence.round
+                )

@@ -1,0 +1,23 @@
+"""Stage 4: a price that falls with contribution, within bounds fixed beforehand."""
+
+import math
+
+from fmfl_flower.mechanism.terms import to_major
+
+
+def price(contribution: float, *, p_min: float, p_max: float, kappa: float, share: float) -> float:
+    """Return  share + p_min + (p_max − p_min) · 2/(1 + e^(κΦ)),  for Φ ≥ 0.
+
+    Equation (10) as printed rises with Φ, against the paper's own text, and takes its bounds from
+    the last round's payments, which halves their spread every round.
+    """
+    # The same curve, but tanh cannot overflow.
+    return share + p_min + (p_max - p_min) * (1 - math.tanh(kappa * max(0.0, contribution) / 2))
+
+
+def cost_share(*, unrecovered: int, buyers: int, cap: float) -> float:
+    """Return each buyer's part of the cost of past rounds, rounded down to the minor unit.
+
+    Without the cap, each silo that left would raise the share and drive out the next.
+    """
+    return min(cap, to_major(max(0, unrecovered) // buyers))

@@ -1,0 +1,52 @@
+"""Short stand-ins for updates, so that memory does not grow with the model."""
+
+import base64
+from functools import lru_cache
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainSerializer, PlainValidator
+
+from fmfl_flower.mechanism.evidence import Vector
+
+# A prime, so that no layer's width folds onto itself. Cosines come out within about ±0.03.
+LENGTH = 1021
+
+
+def _load(value: Any) -> Vector:
+    return np.frombuffer(base64.b64decode(value), np.float32) if isinstance(value, str) else value
+
+
+def _dump(value: Vector) -> str:
+    return base64.b64encode(value.astype(np.float32).tobytes()).decode()
+
+
+Sketch = Annotated[Any, PlainValidator(_load), PlainSerializer(_dump)]
+
+
+def sketch(vector: Vector, seed: int) -> Vector:
+    """Return the count sketch of a vector: it keeps lengths and inner products on average."""
+    if vector.size <= LENGTH:
+        return vector.astype(np.float32) * _signs(vector.size, seed)
+    signed = vector * _signs(vector.size, seed)
+    whole = vector.size - vector.size % LENGTH
+    folded = signed[:whole].reshape(-1, LENGTH).sum(axis=0, dtype=np.float32)
+    folded[: vector.size - whole] += signed[whole:]
+    return folded
+
+
+def cosine(first: Vector, second: Vector) -> float:
+    lengths = float(np.linalg.norm(first)) * float(np.linalg.norm(second))
+    return min(1.0, float(first.astype(np.float64) @ second) / lengths) if lengths else 0.0
+
+
+def basis(vectors: list[Vector]) -> Vector:
+    """Return orthonormal rows that span the vectors."""
+    _, strengths, rows = np.linalg.svd(np.array(vectors, dtype=np.float64), full_matrices=False)
+    return rows[strengths > 1e-6 * strengths[0]]
+
+
+@lru_cache(maxsize=1)
+def _signs(size: int, seed: int) -> NDArray[np.int8]:
+    return np.random.default_rng(seed).integers(0, 2, size, dtype=np.int8) * 2 - 1
