@@ -8,3 +8,4 @@ class FedAvg(Mechanism):
 
     name = "fedavg"
     gated = False
+    reads_claims = False

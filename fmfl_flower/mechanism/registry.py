@@ -7,8 +7,16 @@ from fmfl_flower.mechanism.protocol import Mechanism
 
 _PLACES = {
     "verified": "verified:Verified",
+    "stackelberg": "stackelberg:Stackelberg",
     "paper": "paper:Paper",
     "fedavg": "fedavg:FedAvg",
+    "auction": "auction:Auction",
+    "auction-complete": "auction:CompleteAuction",
+    "price-first": "baselines.fixed_job:PriceFirst",
+    "randomized-auction": "baselines.fixed_job:RandomizedAuction",
+    "repeated-game": "baselines.repeated_game:RepeatedGame",
+    "public-goods": "baselines.public_goods:PublicGoods",
+    "contract": "baselines.contract:Contract",
 }
 
 

@@ -10,7 +10,7 @@ COSTS_AND_VALUE = ("value", "compute_cost", "link_cost")
 
 
 class SiloType(Frozen):
-    value: float = Field(default=2000.0, ge=0, description="α: the worth of the model's gain.")
+    value: float = Field(default=20_000.0, ge=0, description="α: the worth of the model's gain.")
     compute_cost: float = Field(default=0.0015, ge=0, description="β: cost an example a round.")
     link_cost: float = Field(default=5.5, ge=0, description="C: the fixed cost of a round.")
     round_time: float = Field(default=1.0, gt=0, description="The time that a round takes it.")

@@ -71,7 +71,7 @@ class Chain:
         code = MARK + zlib.compress(record.model_dump_json().encode(), level=9)
         sender = self._account.address
         with _reaching():
-            # PUSH2 length, DUP1, PUSH1 12, PUSH1 0, CODECOPY, PUSH1 0, RETURN: deploys what follows.
+            # PUSH2 length DUP1 PUSH1 12 PUSH1 0 CODECOPY PUSH1 0 RETURN deploys what follows.
             creation = bytes.fromhex(f"61{len(code):04x}80600c6000396000f3") + code
             transaction: TxParams = {
                 "from": sender,

@@ -19,13 +19,15 @@ class PaperTerms(TypedTerms):
     delta: float = Field(default=1.96, ge=0, description="δ: the margin in (7).")
     decay: float = Field(default=0.2, ge=0, description="λ: the penalty for absence.")
     threshold: float = Field(default=0.2, description="The least confidence that passes (8).")
-    gammas: tuple[float, float, float] = Field(default=(1, 1, 1), description="γ₁, γ₂, γ₃ in (9).")
+    gamma_benefit: float = Field(default=1.0, ge=0, le=10, description="γ₁ in (9).")
+    gamma_quality: float = Field(default=1.0, ge=0, le=10, description="γ₂ in (9).")
+    gamma_continuity: float = Field(default=1.0, ge=0, le=10, description="γ₃ in (9).")
     kappa: float = Field(default=0.5, gt=0, description="κ: the steepness of (10).")
     p_min: float = Field(default=1.0, ge=0, description="p_min until a round has been paid for.")
     p_max: float = Field(default=10.0, ge=0, description="p_max until a round has been paid for.")
     retry_every: int = Field(default=5, ge=1, description="Rounds between tries to re-qualify.")
     prescreening: bool = Field(default=True, description="Whether (7) rejects anyone.")
-    attenuation: bool = Field(default=True, description="Whether (8) suspends anyone.")
+    confidence: bool = Field(default=True, description="Whether (8) suspends anyone.")
 
     @model_validator(mode="after")
     def _ordered(self) -> "PaperTerms":
@@ -131,7 +133,7 @@ class Paper(Mechanism):
             record.reason = f"reported accuracy {record.accuracy:.3f} is under the base {base:.3f}"
             retry = record.gap(round_number) % terms.retry_every == 0
             return Admission(Action.AUDIT if retry else Action.BAR, record.reason)
-        if not terms.attenuation or record.on_trial or record.last_round is None:
+        if not terms.confidence or record.on_trial or record.last_round is None:
             record.reason = ""
             return Admission()
         confidence = equations.confidence(
@@ -153,7 +155,8 @@ class Paper(Mechanism):
         return Admission(Action.BAR, record.reason)
 
     def _measure(self, silo: Silo, update: Update, total: Vector) -> None:
-        record, kind = self._record(silo.name), self.terms.type_of(silo)
+        terms = self.terms
+        record, kind = self._record(silo.name), terms.type_of(silo)
         lengths = update.norm * float(np.linalg.norm(total))
         record.cosine = float(update.vector @ total) / lengths if lengths else 0.0
         record.accuracy = _claimed_accuracy(update)
@@ -163,8 +166,8 @@ class Paper(Mechanism):
             cost=kind.round_cost,
             capability=record.capability(self.state.base),
             gap=record.gap(self.state.round),
-            decay=self.terms.decay,
-            gammas=self.terms.gammas,
+            decay=terms.decay,
+            gammas=(terms.gamma_benefit, terms.gamma_quality, terms.gamma_continuity),
         )
         record.last_round = self.state.round
 
