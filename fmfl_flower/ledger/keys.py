@@ -76,4 +76,4 @@ def signature_holds(key_hex: str, signature: str, signed: bytes) -> bool:
         VerifyKey(bytes.fromhex(key_hex)).verify(signed, bytes.fromhex(signature))
     except (BadSignatureError, ValueError):
         return False
-    return True
+    return signature == bytes.fromhex(signature).hex()  # one spelling, so that any edit shows

@@ -6,7 +6,7 @@ also lets a reader hold up the writer, so readers take one short look at a time.
 
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import astuple
 from pathlib import Path
 
@@ -139,15 +139,15 @@ class Store:
     def _select(self, source: str, what: str) -> list[tuple]:
         """Fetch rows. SQLite lets any column hold anything, so the types are checked here."""
         try:
-            cursor = self._db.execute(f"SELECT * FROM {source}")
-            rows = cursor.fetchall()
+            with closing(self._db.execute(f"SELECT * FROM {source}")) as cursor:
+                columns, rows = cursor.description, cursor.fetchall()
         except sqlite3.OperationalError as error:
             if hasattr(error, "sqlite_errorcode"):
                 raise
             raise BrokenBooks(f"Text in {what} was edited: it is not UTF-8.") from error
         types = {"number": int, "length": int, "part": int, "data": bytes}
         for row in rows:
-            for (column, *_), value in zip(cursor.description, row, strict=True):
+            for (column, *_), value in zip(columns, row, strict=True):
                 if not isinstance(value, types.get(column, str)):
                     raise BrokenBooks(f"The {column} of {what} was edited: it has the wrong type.")
         return rows
