@@ -1,0 +1,148 @@
+"""Every setting, with its default and its bounds."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from fmfl_flower.frozen import Frozen
+from fmfl_flower.reputation.settings import ReputationSettings
+from fmfl_flower.settings.faults import nearest
+from fmfl_flower.settings.mechanism import MechanismSettings
+from fmfl_flower.training.settings import DataSettings, ModelSettings, TrainSettings
+
+DEFAULT_SILOS = 8
+MAX_SILOS = 10_000
+
+
+def _as_range(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value, value)
+
+
+Amount = Annotated[float, Field(ge=0)]
+Range = Annotated[tuple[Amount, Amount], BeforeValidator(_as_range)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class ValidationSettings(Frozen):
+    path: str | None = Field(
+        default=None,
+        description="The server's own data, by which it measures updates. By default a "
+        "simulation holds some back from the silos.",
+    )
+    size: int | None = Field(
+        default=None,
+        ge=1,
+        description="The most validation rows to use. By default it grows with a round's work.",
+    )
+    test_size: int = Field(
+        default=2000, ge=1, description="The most test rows on which accuracy is reported."
+    )
+    test_every: int | None = Field(
+        default=None,
+        ge=1,
+        description="Rounds between tests. By default, as often as a tenth of the training time "
+        "allows. The last round is always tested.",
+    )
+
+
+class PartitionSettings(Frozen):
+    dirichlet: float = Field(
+        default=0.5,
+        ge=1e-4,
+        le=1e6,
+        description="The Dirichlet α by which each class is shared among simulated silos. The "
+        "lower it is, the more their data differ.",
+    )
+
+
+class ParticipationSettings(Frozen):
+    """The simulated silos' private figures. Each draws its own, uniformly, from a range."""
+
+    forced: bool = Field(
+        default=False, description="Silos accept every offer, for a study of fixed length."
+    )
+    value: Range = Field(
+        default=(20_000, 20_000), description="α: what removing the whole starting loss is worth."
+    )
+    link_cost: Range = Field(default=(1, 10), description="C: the cost of a round's traffic.")
+    compute_cost: Range = Field(
+        default=(0.001, 0.002), description="β: the cost of a round's training, for each example."
+    )
+    efficiency: Range = Field(default=(0, 1), description="θ: a silo's type in the auctions.")
+    round_time: Range = Field(
+        default=(1, 4), description="The time that a round takes a silo, in the contract baseline."
+    )
+    price_limit: Amount | None = Field(
+        default=None, description="The most that a silo pays for a round."
+    )
+    budget: Amount | None = Field(default=None, description="The most that a silo pays in all.")
+
+    @field_validator("value", "link_cost", "compute_cost", "efficiency", "round_time")
+    @classmethod
+    def _low_then_high(cls, bounds: tuple[float, float]) -> tuple[float, float]:
+        if bounds[0] > bounds[1]:
+            raise ValueError(f"write the lower bound first, as [{bounds[1]:g}, {bounds[0]:g}]")
+        return bounds
+
+
+class Settings(Frozen):
+    rounds: int = Field(default=24, ge=1, le=1_000_000, description="The most rounds to run.")
+    silos: int | None = Field(
+        default=None,
+        ge=1,
+        le=MAX_SILOS,
+        description=f"How many silos share the data. By default {DEFAULT_SILOS}, or those that "
+        "the data names. Under `flwr run` there is one for each node.",
+    )
+    seed: int = Field(default=0, ge=0, lt=2**63, description="The same seed gives the same run.")
+    aggregator: Literal["fedavg", "fedprox", "scaffold"] = Field(
+        default="fedavg", description="The rule of training and aggregation under the mechanism."
+    )
+    proximal: float = Field(default=0.01, gt=0, description="FedProx's μ.")
+    sampled: float = Field(
+        default=1.0, gt=0, le=1, description="The share of the silos that is drawn for a round."
+    )
+    rate_decay: float = Field(
+        default=1.0, gt=0, le=1, description="The learning rate's factor from a round to the next."
+    )
+    data: DataSettings = Field(default_factory=DataSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    validation: ValidationSettings = Field(default_factory=ValidationSettings)
+    mechanism: MechanismSettings = Field(default_factory=MechanismSettings)
+    partition: PartitionSettings = Field(default_factory=PartitionSettings)
+    participation: ParticipationSettings = Field(default_factory=ParticipationSettings)
+    reputation: ReputationSettings = Field(default_factory=ReputationSettings)
+    cheaters: dict[str, Share] = Field(
+        default={}, description="Simulated behaviours, each with its share of the silos."
+    )
+
+    @property
+    def validation_data(self) -> DataSettings:
+        """Return how to read `validation.path`: as the training data is read."""
+        alone = {"silos": {}, "silo_column": None, "test": None, "subset": None}
+        return self.data.model_copy(update={"path": self.validation.path, **alone})
+
+    @field_validator("cheaters")
+    @classmethod
+    def _known_behaviours(cls, shares: dict[str, float]) -> dict[str, float]:
+        from fmfl_flower.simulation.behaviours import BEHAVIOURS
+
+        for name in shares:
+            if name not in BEHAVIOURS:
+                raise ValueError(f"{name!r} is not a behaviour. {nearest(name, BEHAVIOURS)}")
+        if (total := math.fsum(shares.values())) > 1 + 1e-9:
+            raise ValueError(f"the shares add up to {total:g}, which is more than all the silos")
+        return shares
+
+    @model_validator(mode="after")
+    def _scaffold_has_gradients(self) -> Self:
+        if self.aggregator != "scaffold":
+            return self
+        if self.train.optimiser != "sgd" or self.train.aggregation == "refactor":
+            raise ValueError(
+                "SCAFFOLD reads gradients off plain SGD steps in fixed coordinates: set "
+                "train.optimiser=sgd, and train.aggregation=mean or frozen-a"
+            )
+        return self
