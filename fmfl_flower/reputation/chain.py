@@ -48,8 +48,8 @@ class Chain:
         return cls(Web3(provider), account)
 
     def signed(self, record: TaskRecord) -> TaskRecord:
-        signing = self._account.sign_message(encode_defunct(text=record.signed_text))
-        return record.model_copy(update={"signature": signing.signature.hex()})
+        signing = self._account.sign_message(encode_defunct(record.signed_bytes))
+        return record.model_copy(update={"signature": bytes(signing.signature).hex()})
 
     def vouches_for(self, record: TaskRecord) -> bool:
         """Whether this account signed the record. It needs no connection."""

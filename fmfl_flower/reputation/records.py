@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError
 from fmfl_flower.errors import FmflError
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.ledger.files import replace_file
+from fmfl_flower.ledger.keys import message
 
 
 class TaskRecord(Frozen):
@@ -18,8 +19,8 @@ class TaskRecord(Frozen):
     signature: str | None = None  # by the chain's account, if there is one
 
     @property
-    def signed_text(self) -> str:
-        return f"fmfl reputation {self.model_dump_json(exclude={'signature'})}"
+    def signed_bytes(self) -> bytes:
+        return message("reputation", self.task, self.scores)
 
 
 class History(Frozen):
