@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmarks.training_models import save_random_model
 from fmfl_flower.training.corpus import Corpus
 from fmfl_flower.training.rows import Rows
 from fmfl_flower.training.task import TaskSpec
@@ -17,20 +18,16 @@ CLASSES = 10
 
 def random_vit(folder: Path, shape: dict[str, int]) -> Path:
     """Save a vision transformer as a model folder, and return the folder."""
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
     width = shape["hidden_size"]
-    config = transformers.ViTConfig(
+    save_random_model(
+        folder,
+        "image-classification",
+        "vit",
         **shape,
         num_attention_heads=max(2, width // 64),
         intermediate_size=4 * width,
         initializer_range=width**-0.5,  # with the usual 0.02, a small one's output is near constant
     )
-    transformers.logging.disable_progress_bar()
-    transformers.ViTModel(config, add_pooling_layer=False).save_pretrained(folder)
-    transformers.ImageProcessingMixin(size=shape["image_size"]).save_pretrained(folder)
     return folder
 
 

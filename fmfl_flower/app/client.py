@@ -75,16 +75,14 @@ def train(
     config: Any = message.content.config_records["config"]
     received = unpack(records["arrays"])
     control = unpack(records[CONTROL]) if CONTROL in records else None
-    audit_seed = config.get("fmfl-audit-seed")
     metrics = MetricRecord({"num-examples": len(site.training)})
 
-    forecasts = forecasts and audit_seed is None
     if forecasts or plan.claims:
         [before] = worker.score([(received, site.held_out)])
     job = Job(
         received,
         site.training,
-        seed=seed_from(plan.seed, site.name, config[ROUND], audit_seed),
+        seed=seed_from(plan.seed, site.name, config[ROUND]),
         effort=config.get("fmfl-effort", 1.0),
         rate_scale=config[RATE_SCALE],
         flip_labels=config.get("fmfl-flip-labels", False),

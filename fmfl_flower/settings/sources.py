@@ -48,7 +48,7 @@ def load_settings(source: str | Path | None = None, overrides: Sequence[str] = (
     simulated silos only: they are not planted among those that the user's data names.
     """
     file = _locate(str(source or DEFAULT_PRESET))
-    base = anchored(_read(file), file.parent)
+    base = anchored(read_toml(file), file.parent)
     changes = anchored(parse_overrides(overrides), Path.cwd())
     data = changes.get("data")
     names_silos = isinstance(data, dict) and data.keys() & {"silos", "silo_column"}
@@ -143,7 +143,7 @@ def _locate(source: str) -> Path:
     raise FmflError(f"{source!r} is neither a file nor a preset. {nearest(source, presets())}")
 
 
-def _read(file: Path) -> Tree:
+def read_toml(file: Path) -> Tree:
     if file.stat().st_size > MAX_FILE_BYTES:
         raise FmflError(f"{file} is over 1 MB, too large for settings. Data goes in data.path")
     try:
