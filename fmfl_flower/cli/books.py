@@ -1,5 +1,6 @@
 """Commands that check the books, add to them, and show a silo its part of them."""
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,6 +34,7 @@ def verify(folder: Folder, key: Key = None) -> None:
     from fmfl_flower.ledger.verify import verify
     from fmfl_flower.report.wording import counted, money
 
+    collect_seldom()
     found = verify(folder, operator_key=key)
     accounts, head = found.accounts, found.head
     entries = f"{head.length:,} {'entry' if head.length == 1 else 'entries'}"
@@ -40,11 +42,11 @@ def verify(folder: Folder, key: Key = None) -> None:
         f"The books hold: {entries}, {counted(accounts.rounds, 'round')}, "
         f"{counted(len(accounts.silos), 'silo')}.",
         _signer(head.operator_key, pinned=key is not None),
-        f"Recomputed the prices of {counted(found.offers, 'offer')}."
+        f"Recomputed the prices of {counted(found.offers.total(), 'offer')}."
         if found.prices_recomputed
         else NOT_RECOMPUTED.format(accounts.opening.mechanism, "fmfl_flower.ledger.verify.verify"),
-        f"Acceptances: {found.signed_acceptances:,} signed by their silos, "
-        f"{found.unsigned_acceptances:,} unsigned.",
+        f"Acceptances: {found.offers['signed']:,} signed by their silos, "
+        f"{found.offers['unsigned']:,} unsigned.",
         f"Net revenue is {money(accounts.revenue)} {accounts.opening.currency}, and the cost "
         f"{money(accounts.cost)}.",
         f"The last entry's hash is {head.hash}.",
@@ -65,6 +67,7 @@ def statement(
     from fmfl_flower.report.statement import read_statements
     from fmfl_flower.report.wording import counted
 
+    collect_seldom()
     statements = read_statements(source, silo)
     if csv is None:
         for each in statements:
@@ -143,6 +146,11 @@ def credit(
 
     credit(folder, silo, amount=amount, reason=reason)
     _say(f"Credited {amount} to {silo}.")
+
+
+def collect_seldom() -> None:
+    """Records hold no cycles, and searching a large ledger's for some takes a fifth of the time."""
+    gc.set_threshold(100_000)
 
 
 def _say(*lines: str) -> None:

@@ -65,7 +65,8 @@ class Account:
                 self.reason = f"reinstated by the operator: {record.reason}"
             return
         self.line, self.round = record, round
-        if record.reason or record.status != self.status:
+        # A suspension keeps its reason through rounds that give none.
+        if record.reason or not (record.status is self.status is Status.SUSPENDED):
             self.status, self.reason = record.status, record.reason
         self.size = record.size or self.size
         if self.key is None and record.answer and record.answer.signature:
@@ -107,6 +108,10 @@ class Accounts:
                 for name, enrolment in entry.enrolments.items():
                     account = self.account(name)
                     account.enrolment, account.key = enrolment, enrolment.key or account.key
+            case Round() if entry.round != self.rounds + 1:
+                raise BrokenBooks(
+                    f"Entry {row.number} (round {entry.round}): it follows round {self.rounds}."
+                )
             case Round():
                 self.rounds, self.closing = entry.round, None
                 self.cost += entry.cost

@@ -1,5 +1,6 @@
 """Writing a file so that readers see the old one or the new one, never a part."""
 
+import os
 import secrets
 from pathlib import Path
 
@@ -11,11 +12,14 @@ def replace_file(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_text(text, encoding="utf-8", newline="")
+            with draft.open("wb") as file:
+                file.write(text.encode())
+                file.flush()
+                os.fsync(file.fileno())
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise FmflError(
-            f"Cannot write {path}: {error.strerror}. The ledger is unharmed."
+            f"Cannot write {path}: {error.strerror}. Any earlier copy is kept."
         ) from error

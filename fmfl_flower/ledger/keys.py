@@ -13,6 +13,8 @@ from nacl.signing import VerifyKey
 
 from fmfl_flower.errors import FmflError
 
+CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+
 
 def load_or_create_key(path: str | Path) -> Ed25519PrivateKey:
     """Return the private key at `path`, first making one that only its owner can read."""
@@ -59,7 +61,7 @@ def public_hex(key: Ed25519PrivateKey) -> str:
 
 def message(purpose: str, *facts: object) -> bytes:
     """Return the one byte string that stands for `facts`, which must be JSON values."""
-    return json.dumps([f"fmfl {purpose}", *facts], sort_keys=True, separators=(",", ":")).encode()
+    return CANONICAL.encode([f"fmfl {purpose}", *facts]).encode()
 
 
 def sign(key: Ed25519PrivateKey, signed: bytes) -> str:

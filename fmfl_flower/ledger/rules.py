@@ -11,6 +11,7 @@ from fmfl_flower.mechanism.registry import BUILT_IN
 from fmfl_flower.mechanism.terms import to_major
 
 Charge = tuple[str, int, int]  # a posting's kind, round and amount
+Posted = tuple[str, int, int, bool]  # and whether it is held
 DELIVERED = (Reply.MEASURED, Reply.AGGREGATED)
 
 
@@ -50,7 +51,7 @@ class SiloRules:
                 raise Breach(f"has a {record.kind} of {_money(record.amount)}")
             return None
         if round_number <= self._round:
-            raise Breach("has two lines for one round")
+            raise Breach("has a line for a round that is past")
         self._round = round_number
         bought = self._purchase(record, round_number)
         self._check_postings(record, bought, round_number)
@@ -73,7 +74,7 @@ class SiloRules:
         most = 1 if line.reply in DELIVERED else 0
         if bought and not 0 <= line.delivered <= most:
             raise Breach(f"has a delivered share of {line.delivered}, its reply being {line.reply}")
-        due = []
+        due: list[Posted] = []
         if bought:
             held = line.reply is Reply.MISSING
             charges = (
@@ -82,7 +83,7 @@ class SiloRules:
                 ("on delivery", round(bought.on_delivery * line.delivered), False),
             )
             due = [(kind, round_number, amount, held) for kind, amount, held in charges if amount]
-        posted = [(p.kind, p.round, p.amount, p.held) for p in line.postings]
+        posted: list[Posted] = [(p.kind, p.round, p.amount, p.held) for p in line.postings]
         if self._holds:
             # What is held may fall due in any round, and must before it gets another model.
             released = {hold for hold in self._holds if bought or (*hold, False) in posted}

@@ -40,6 +40,8 @@ class Store:
             self._db = sqlite3.connect(
                 self.path, timeout=PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
             )
+            # A receipt must not outlive its entry, even if the power fails just after a commit.
+            self._db.execute("PRAGMA synchronous = EXTRA")
 
     def close(self) -> None:
         self._db.close()

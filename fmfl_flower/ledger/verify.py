@@ -1,26 +1,27 @@
 """Checking a whole ledger: the chain, the signatures, every price and the balance."""
 
 import json
+import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fmfl_flower.ledger import summary
-from fmfl_flower.ledger.accounts import Accounts, silo_records
+from fmfl_flower.ledger.accounts import Accounts
 from fmfl_flower.ledger.chain import BrokenBooks, Head, Row, require_pinned
 from fmfl_flower.ledger.differences import differences, incompatibilities
-from fmfl_flower.ledger.keys import signature_holds
 from fmfl_flower.ledger.reading import Reading
-from fmfl_flower.ledger.receipts import agreement
-from fmfl_flower.ledger.records import Opening, Round
+from fmfl_flower.ledger.receipts import acceptance_holds
+from fmfl_flower.ledger.records import Adjustment, Line, Offer, Opening, Round
 from fmfl_flower.ledger.rules import Breach, SiloRules, pricing_of
 from fmfl_flower.mechanism.protocol import Mechanism
 
 THREADS = min(os.cpu_count() or 1, 8)
-Signed = tuple[str, str, str, bytes]  # a silo, its key, its signature, and what it signed
+SMALLEST_SHARE = 16  # of a round's lines, for one thread
 
 
 @dataclass
@@ -30,9 +31,8 @@ class Verification:
     head: Head
     accounts: Accounts
     prices_recomputed: bool = False
-    offers: int = 0
-    signed_acceptances: int = 0
-    unsigned_acceptances: int = 0  # standing orders, and silos that keep no key
+    # Offers by their answer: "signed", "unsigned" (as by a standing order) or "not accepted".
+    offers: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
 
@@ -62,74 +62,81 @@ def verify(
 
 
 class _Auditor:
+    """Holds each entry, in order, to the rules."""
+
+    _opening: Opening
+    _rules: dict[str, SiloRules]
+
     def __init__(
         self, found: Verification, custom: type[Mechanism] | None, threads: ThreadPoolExecutor
     ) -> None:
         self._found, self._custom, self._threads = found, custom, threads
-        self._rounds = 0
 
     def check(self, row: Row) -> None:
         entry = row.entry
-        place = f"Entry {row.number}"
         try:
-            if isinstance(entry, Opening):
-                self._check_opening(entry, first=row.number == 0)
-            elif isinstance(entry, Round):
-                place += f" (round {entry.round})"
-                self._check_round(entry)
-            for record, _ in silo_records(row):
-                try:
-                    self._rules[record.silo].check(record, self._rounds)
-                except Breach as breach:
-                    raise Breach(f"silo {record.silo!r} {breach}") from breach
-            if isinstance(entry, Round):
-                self._check_acceptances(entry)
+            match entry:
+                case Opening() if row.number == 0:
+                    self._open(entry)
+                case Opening():
+                    self._check_amendment(entry)
+                case Round():
+                    self._check_round(entry)
+                case Adjustment():
+                    self._check_records([entry])
         except Breach as breach:
-            raise BrokenBooks(f"{place}: {breach}.") from breach
+            which = f" (round {entry.round})" if isinstance(entry, Round) else ""
+            raise BrokenBooks(f"Entry {row.number}{which}: {breach}.") from breach
 
-    def _check_opening(self, opening: Opening, *, first: bool) -> None:
-        if first:
-            pricing = pricing_of(opening, self._custom)
-            self._found.prices_recomputed = pricing is not None
-            self._rules: dict[str, SiloRules] = defaultdict(
-                lambda: SiloRules(pricing, observe=opening.observe)
-            )
-        elif changes := incompatibilities(self._opening, opening):
+    def _open(self, opening: Opening) -> None:
+        pricing = pricing_of(opening, self._custom)
+        self._found.prices_recomputed = pricing is not None
+        self._rules = defaultdict(lambda: SiloRules(pricing, observe=opening.observe))
+        self._opening = opening
+
+    def _check_amendment(self, opening: Opening) -> None:
+        if changes := incompatibilities(self._opening, opening):
             raise Breach(f"the terms changed: {'; '.join(changes)}")
-        elif self._opening.enrolments.keys() - opening.enrolments.keys():
+        if self._opening.enrolments.keys() - opening.enrolments.keys():
             raise Breach("an enrolment was dropped")
-        elif self._rounds and opening.start_hash != self._opening.start_hash:
+        if self._found.accounts.rounds and opening.start_hash != self._opening.start_hash:
             raise Breach("the starting model changed")
-        self._opening: Opening = opening
+        self._opening = opening
 
     def _check_round(self, entry: Round) -> None:
-        if entry.round != self._rounds + 1:
-            raise Breach(f"it follows round {self._rounds}")
-        self._rounds = entry.round
-        posted = sum(p.amount for line in entry.lines for p in line.postings if not p.held)
+        lines, found = entry.lines, self._found
+        if len({line.silo for line in lines}) < len(lines):
+            raise Breach("a silo has two lines")
+        posted = sum(p.amount for line in lines for p in line.postings if not p.held)
         if entry.revenue != posted:
             raise Breach(f"its revenue is {entry.revenue} minor units, and its postings {posted}")
+        # Signatures take most of the time, and are checked outside the interpreter's lock.
+        size = max(SMALLEST_SHARE, math.ceil(len(lines) / THREADS))
+        shares = [lines[at : at + size] for at in range(0, len(lines), size)]
+        for counts in self._threads.map(self._check_records, shares):
+            found.offers += counts
 
-    def _check_acceptances(self, entry: Round) -> None:
-        found, signed = self._found, list[Signed]()
-        for line in entry.lines:
-            found.offers += line.offer is not None
-            if not (line.offer and line.answer and line.answer.accept):
-                continue
-            if key := found.accounts.silos[line.silo].key:
-                agreed = agreement(run=found.head.run, silo=line.silo, offer=line.offer)
-                signed.append((line.silo, key, line.answer.signature or "", agreed))
-            else:
-                found.unsigned_acceptances += 1
-        found.signed_acceptances += len(signed)
-        shares = [signed[at::THREADS] for at in range(min(THREADS, len(signed)))]
-        for forged in self._threads.map(_forged, shares):
-            if forged:
-                raise Breach(f"silo {forged[0]!r} has an acceptance that lacks its signature")
+    def _check_records(self, records: Sequence[Line | Adjustment]) -> Counter[str]:
+        counts = Counter[str]()
+        for record in records:
+            try:
+                self._rules[record.silo].check(record, self._found.accounts.rounds)
+                if isinstance(record, Line) and record.offer:
+                    counts[self._check_answer(record, record.offer)] += 1
+            except Breach as breach:
+                raise Breach(f"silo {record.silo!r} {breach}") from breach
+        return counts
 
-
-def _forged(signed: list[Signed]) -> list[str]:
-    return [silo for silo, key, mark, agreed in signed if not signature_holds(key, mark, agreed)]
+    def _check_answer(self, line: Line, offer: Offer) -> str:
+        if not (line.answer and line.answer.accept):
+            return "not accepted"
+        key = self._found.accounts.silos[line.silo].key
+        if key is None:
+            return "unsigned"
+        run, signature = self._found.head.run, line.answer.signature or ""
+        if not acceptance_holds(key, signature, run=run, silo=line.silo, offer=offer):
+            raise Breach("has an acceptance that lacks its signature")
+        return "signed"
 
 
 def _read_summary(path: Path) -> dict[str, Any] | None:
@@ -154,7 +161,7 @@ def _compare_summary(
     if isinstance(claimed.get("silos"), list) and len(claimed["silos"]) == len(true.silos):
         names = [repr(silo.name) for silo in true.silos]
         sides = [side | {"silos": dict(zip(names, side["silos"], strict=True))} for side in sides]
-    for path, given, right in differences(*sides):
+    for path, given, right in differences(sides[0], sides[1]):
         raise BrokenBooks(
             f"{summary.FILE_NAME} gives {path} as {given!r:.80}, and the ledger as {right!r:.80}. "
             + remedy

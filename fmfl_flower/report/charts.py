@@ -40,7 +40,7 @@ def balance(axes: Axes, history: History) -> None:
     axes.plot(_major(history.revenues), color=BLUE, label="net revenue")
     axes.plot(_major(history.costs), color=RED, linestyle="--", label="cost")
     axes.set_ylabel(f"Total so far, {label(history.opening.currency)}")
-    axes.legend()
+    _legend_above(axes)
     by_round(axes)
 
 
@@ -63,11 +63,11 @@ def prices(axes: Axes, history: History) -> None:
     amounts = defaultdict(list)
     for silo in history.silos:
         for offer in silo.offers:
-            amounts[offer.round].append(offer.amount)
+            if not offer.suspended:
+                amounts[offer.round].append(offer.amount)
     rounds = sorted(amounts)
-    low, middle, high = np.transpose(
-        [np.percentile(_major(amounts[r]), (0, 50, 100)) for r in rounds]
-    )
+    quantiles = [np.percentile(_major(amounts[number]), (0, 50, 100)) for number in rounds]
+    low, middle, high = np.reshape(quantiles, (-1, 3)).T
     axes.fill_between(rounds, low, high, color=BLUE, alpha=0.16, lw=0, label="lowest to highest")
     axes.plot(rounds, middle, color=BLUE, marker="." if len(rounds) < 40 else "", label="median")
     axes.set_ylabel(f"Price, {label(history.opening.currency)}")
@@ -77,15 +77,16 @@ def prices(axes: Axes, history: History) -> None:
 
 @chart
 def contribution_against_price(axes: Axes, history: History) -> None:
-    quoted = [silo for silo in history.silos if silo.offers]
-    offers = [(offer.contribution, offer.amount) for silo in quoted for offer in silo.offers]
-    shown = np.random.default_rng(0).permutation(len(offers))[:MOST_OFFER_DOTS]
-    given, asked = np.array(offers)[shown].T
-    axes.scatter(given, _major(asked), s=6, c="#c9d0d8", lw=0, rasterized=True, label="one offer")
-    means = {
-        silo.name: (np.mean([o.contribution for o in silo.offers]), silo.mean_offer / MINOR_UNITS)
-        for silo in quoted
+    offers = {
+        silo.name: np.array(valued) / (1, MINOR_UNITS)
+        for silo in history.silos
+        if (valued := silo.valued_offers)
     }
+    quoted = [silo for silo in history.silos if silo.name in offers]
+    means = {name: tuple(points.mean(axis=0)) for name, points in offers.items()}
+    every = np.concatenate([np.empty((0, 2)), *offers.values()])
+    given, asked = np.random.default_rng(0).permutation(every)[:MOST_OFFER_DOTS].T
+    axes.scatter(given, asked, s=8, c="#c9d0d8", lw=0, rasterized=True, label="one offer")
     size = 44 if len(quoted) <= MOST_NAMED_ROWS else 16
     for status, (colour, marker) in STATUS_MARKS.items():
         if points := [means[silo.name] for silo in quoted if silo.account.status is status]:
@@ -117,7 +118,8 @@ def attendance(axes: Axes, history: History) -> None:
         if rounds <= 80:
             axes.vlines(np.arange(1, rounds) + 0.5, *extent[2:], color="white", linewidth=1)
         return
-    ticks, top = {}, -0.5
+    ticks: dict[float, str] = {}
+    top = -0.5
     for status, group in groupby(silo.account.status for silo in history.silos):
         size = len(list(group))
         # Keep the labels of two thin groups apart.
@@ -131,7 +133,7 @@ def attendance(axes: Axes, history: History) -> None:
 def attendance_strips(history: History) -> str:
     """Return the map at one pixel a cell. The page shows each silo its own row of it."""
     png = io.BytesIO()
-    imsave(png, _pixels(history), format="png", metadata={"Software": None})
+    imsave(png, _pixels(history), format="png")
     return data_url("image/png", png.getvalue())
 
 
@@ -174,7 +176,7 @@ def _name_dots(axes: Axes, dots: Mapping[str, tuple[float, float]]) -> None:
 
 
 def _legend_above(axes: Axes) -> None:
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderpad=0, columnspacing=1)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderpad=0, handletextpad=0.4)
 
 
 def _major(minor: object) -> NDArray[np.floating]:

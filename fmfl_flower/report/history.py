@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from enum import Enum
 from itertools import accumulate
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
 from fmfl_flower.ledger.accounts import Account
@@ -59,7 +58,8 @@ class Quoted(NamedTuple):
 
     round: int
     amount: int
-    contribution: float
+    contribution: float | None  # None before anything was measured
+    suspended: bool
 
 
 @dataclass
@@ -72,7 +72,7 @@ class SiloHistory:
     posted: Counter[str] = field(default_factory=Counter)
     changes: list[Change] = field(default_factory=list)
     troubles: dict[Reply, list[int]] = field(default_factory=lambda: defaultdict(list))
-    contribution: float = 0.0
+    contribution: float | None = None
 
     def add(self, line: Line, round_number: int) -> None:
         self.cells[round_number] = Cell.of(line)
@@ -81,7 +81,8 @@ class SiloHistory:
             self.troubles[line.reply].append(round_number)
         if line.offer:
             amount = line.offer.price + line.offer.on_delivery
-            self.offers.append(Quoted(line.offer.round, amount, self.contribution))
+            suspended = line.status is Status.SUSPENDED
+            self.offers.append(Quoted(line.offer.round, amount, self.contribution, suspended))
         self.contribution = line.contribution
         for posting in line.postings:
             self.posted[posting.kind] += 0 if posting.held else posting.amount
@@ -89,14 +90,9 @@ class SiloHistory:
             self.changes.append(Change(round_number, line.status, line.reason))
 
     @property
-    def last_change(self) -> Change | None:
-        """How it came by its present status, if that happened in a round of this run."""
-        current = self.changes and self.changes[-1].status is self.account.status
-        return self.changes[-1] if current else None
-
-    @property
-    def mean_offer(self) -> float:
-        return fmean(offer.amount for offer in self.offers)
+    def valued_offers(self) -> list[tuple[float, int]]:
+        """The contribution and amount of each offer that came after a measurement."""
+        return [(o.contribution, o.amount) for o in self.offers if o.contribution is not None]
 
 
 class History:

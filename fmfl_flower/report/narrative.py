@@ -1,10 +1,11 @@
 """A run in plain words: the three answers at the top of the report, and each silo's story."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fmfl_flower.ledger.records import Event, Reply, Status
-from fmfl_flower.report.history import History, SiloHistory
+from fmfl_flower.report.history import Change, History, SiloHistory
 from fmfl_flower.report.wording import counted, money, sentence, spans
 
 MOST_CHANGES = 8
@@ -117,19 +118,31 @@ def _attendance(silo: SiloHistory) -> Iterator[str]:
         yield f"{TROUBLES[reply]} {spans(rounds)}."
 
 
+def suspension(silo: SiloHistory) -> str:
+    """Say when and why a silo was suspended, which may have been in an earlier run."""
+    if silo.changes and silo.changes[-1].reason:
+        return _told(silo.changes[-1])
+    return sentence(silo.account.reason or "No reason is on record")
+
+
+def _told(change: Change) -> str:
+    what = f"{CHANGES[change.status]} round {change.round}"
+    # A mechanism's reason may say as much itself.
+    reason = re.sub(f"^.*{what}: ", "", change.reason, flags=re.IGNORECASE)
+    return sentence(f"{what}: {reason}" if reason else what)
+
+
 def _judgements(silo: SiloHistory, history: History) -> Iterator[str]:
     if (earlier := len(silo.changes) - MOST_CHANGES) > 0:
         yield f"Its standing changed {counted(earlier, 'time')} before what follows."
-    for change in silo.changes[-MOST_CHANGES:]:
-        what = f"{CHANGES[change.status]} round {change.round}"
-        yield sentence(f"{what}: {change.reason}" if change.reason else what)
+    yield from map(_told, silo.changes[-MOST_CHANGES:])
     for after, act in history.adjustments:
         if act.silo == silo.name:
             what = f"credited it {money(-act.amount)}" if act.amount else "reinstated it"
             yield sentence(f"After round {after} the operator {what}: {act.reason}")
     reason = silo.account.reason
-    if reason and not (silo.changes and silo.changes[-1].reason == reason):
-        yield sentence(f"Latest verdict: {reason}")
+    if reason and not (silo.changes and reason in silo.changes[-1].reason):
+        yield sentence(f"Last on record: {reason}")
 
 
 def _payments(silo: SiloHistory, history: History) -> Iterator[str]:

@@ -13,7 +13,7 @@ from fmfl_flower.ledger.chain import digest
 from fmfl_flower.ledger.extract import read_extract
 from fmfl_flower.ledger.reading import Reading
 from fmfl_flower.ledger.records import Adjustment, Event, Line, Offer, Opening
-from fmfl_flower.report.wording import counted, exact
+from fmfl_flower.report.wording import counted, exact, inert
 
 AMOUNTS = ("price", "catch_up", "on_delivery", "credit", "paid", "total_paid", "held")
 
@@ -65,7 +65,7 @@ class Statement:
         paid = price + catch_up + on_delivery + credit
         self.paid += paid
         amounts = (price, catch_up, on_delivery, credit, paid, self.paid, self.held)
-        self.rows.append(StatementRow(round, written, *facts, *amounts, why))
+        self.rows.append(StatementRow._make((round, written, *facts, *amounts, why)))
 
     def _reasons(self, line: Line, round: int) -> Iterable[str]:
         offer = self._offer
@@ -94,7 +94,7 @@ class Statement:
         table.writerow(["silo", "currency", *StatementRow._fields])
         for row in self.rows:
             cells = (exact(v) if k in AMOUNTS else v for k, v in row._asdict().items())
-            table.writerow(map(_inert, (self.silo, self.currency, *cells)))
+            table.writerow(map(inert, (self.silo, self.currency, *cells)))
         return "\ufeff" + text.getvalue()
 
     @property
@@ -128,10 +128,3 @@ def read_statements(source: str | Path, silo: str | None = None) -> list[Stateme
     if silo is not None:
         accounts.known(silo)
     return list(statements.values())
-
-
-def _inert(cell: object) -> object:
-    """Keep a spreadsheet from taking text for a formula."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{cell}"
-    return cell

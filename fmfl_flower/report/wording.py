@@ -36,3 +36,10 @@ def printable(text: str) -> str:
 
 def sentence(text: str) -> str:
     return text if text.endswith((".", "!", "?")) else f"{text}."
+
+
+def inert(cell: object) -> object:
+    """Keep a spreadsheet from taking text for a formula."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{cell}"
+    return cell

@@ -104,7 +104,7 @@ def test_a_real_runs_report_says_who_was_suspended_and_why(run, fmfl):
     top = page[: page.index("<img")]
     assert f"{summary.accuracy:.1%} accuracy" in top
     assert "1 of 7 silos" in top
-    assert History(run).silos[0].changes[-1].reason in top
+    assert re.search(r">free<.*\n.*Suspended in round \d+: .*unchanged", top)
     assert "the operator credited it 1.25: our server was slow" in page
     assert page.count("<img") == 5
 

@@ -62,7 +62,7 @@ def books(folder, lines, **fields):
 def test_a_story_worked_out_by_hand_holds(tmp_path):
     found = verify(books(tmp_path, story()), mechanism=Tariff)
     assert found.accounts.silos["a"].paid == found.accounts.revenue == 200 - 30 + 200 + 200 + 70
-    assert (found.prices_recomputed, found.offers, found.unsigned_acceptances) == (True, 4, 3)
+    assert (found.prices_recomputed, found.offers) == (True, {"unsigned": 3, "not accepted": 1})
 
 
 def postings(*posted):
@@ -117,6 +117,12 @@ def test_an_observing_run_may_charge_nobody(tmp_path):
 def test_a_silo_has_one_line_a_round(tmp_path):
     with pytest.raises(BrokenBooks, match="two lines"):
         verify(write(tmp_path, [[Line(silo="a", event=Event.SERVED)] * 2]))
+
+
+def test_in_a_wide_round_the_first_bad_line_is_the_one_named(tmp_path):
+    lines = [Line(silo=str(n), event=Event.ABSENT, missed_fee=n in (70, 99)) for n in range(100)]
+    with pytest.raises(BrokenBooks, match="silo '70'"):
+        verify(write(tmp_path, [lines]))
 
 
 def test_a_mechanism_that_a_ledger_names_is_never_imported(tmp_path, monkeypatch, fmfl):

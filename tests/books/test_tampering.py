@@ -60,8 +60,8 @@ def others(value):
 def test_the_untouched_books_hold(run):
     found = verify(run, operator_key=public_hex(operator_key()).upper())
     assert (found.head.length, found.prices_recomputed, found.notes) == (ENTRIES, True, [])
-    assert found.signed_acceptances > 40
-    assert found.unsigned_acceptances == 0
+    assert found.offers["signed"] > 40
+    assert found.offers["unsigned"] == 0
 
 
 @pytest.mark.parametrize(("table", "column"), columns())
