@@ -16,6 +16,8 @@ from fmfl_flower.federation.turns import finite
 from fmfl_flower.federation.validation import ValidationReferee
 from fmfl_flower.ledger.book import Ledger
 from fmfl_flower.ledger.records import Closing, Enrolment, Line, Offer, Opening, Round
+from fmfl_flower.mechanism.protocol import Mechanism
+from fmfl_flower.mechanism.registry import BUILT_IN
 from fmfl_flower.mechanism.verified import Verified
 
 UNENROLLED = Enrolment()
@@ -54,7 +56,7 @@ class Federation:
         self.layout = Layout(model)
         stored = serialise(model)
         opening = Opening(
-            mechanism=self.mechanism.name,
+            mechanism=_recorded_name(self.mechanism),
             terms=self.mechanism.terms.model_dump(mode="json"),
             observe=self.setup.observe,
             start_hash=hashlib.sha256(stored).hexdigest(),
@@ -198,3 +200,9 @@ class Federation:
         self.accounts[name].suspended = suspended
         self.accounts[name].verdict = reason
         self.mechanism.set_standing(name, suspended=suspended, reason=reason)
+
+
+def _recorded_name(mechanism: Mechanism) -> str:
+    """A subclass may price otherwise, so it must not be verified by its parent's rule."""
+    own_rule = BUILT_IN.get(mechanism.name, type(mechanism)) is type(mechanism)
+    return mechanism.name if own_rule else f"{mechanism.name} (modified)"

@@ -126,10 +126,11 @@ def behaviour_mod(name: str, *, rounds: int, seed: int) -> Mod:
         silo = Conduct(message, context, call_next, notice, rounds=rounds, seed=seed)
         if behaviour.away(silo):
             return silo.silence()
-        if (notice and notice.cargo in (Cargo.NOTHING, Cargo.FINAL)) or behaviour.update is Conduct.train:
-            reply = call_next(message, context)
-        else:
+        trains = not notice or notice.cargo in (Cargo.START, Cargo.CURRENT)
+        if trains and behaviour.update is not Conduct.train:
             reply = silo.reply(behaviour.update(silo))
+        else:
+            reply = call_next(message, context)
         return silo.decline(reply) if behaviour.declines(silo) else reply
 
     return mod

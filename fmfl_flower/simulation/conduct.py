@@ -39,7 +39,7 @@ class Conduct:
         self._seed = seed
         self._reply: Message | None = None
         self.rounds = rounds
-        # Under plain Flower there is no notice, and every round but the first has the current model.
+        # Under plain Flower there are no notices, and no audits.
         self.round = notice.round if notice else int(self._config["server-round"])
         self.sees_current_model = self.round > 1 and (not notice or notice.cargo is Cargo.CURRENT)
         self.claims: dict[str, Any] = {}

@@ -11,9 +11,10 @@ from fmfl_flower.mechanism.verified.alignment import Alignment, alignment
 from fmfl_flower.mechanism.verified.checks import Exam, Likeness
 from fmfl_flower.mechanism.verified.cohort import Lengths, typical
 from fmfl_flower.mechanism.verified.dossier import Dossier, Stage, VerifiedState, Witness
-from fmfl_flower.mechanism.verified.sketches import cosine
+from fmfl_flower.mechanism.verified.sketches import CLEARLY_ALIKE, cosine
 
 WITNESSES = 3  # enough that one is very likely honest
+WITNESSES_KEPT = 12
 WITNESS_ROUNDS = 3  # how long their testimony stays fresh
 ASSUMED_COSINE = 0.6  # between two honest answers, until witnesses show otherwise
 SAME_ANSWER = 0.8  # an answer this like a baseline that passed need not be validated again
@@ -35,8 +36,10 @@ def examine(
                 log_ratio=math.log(update.norm / dossier.baseline.norm),
                 cosine=cosine(sketches[name], dossier.baseline.sketch),
             )
+            dossier.baseline.confirmed |= witness.cosine > CLEARLY_ALIKE
             if dossier.stage is Stage.TRUSTED and sum(dossier.suspicion.values()) < 1:
-                state.witnesses = [w for w in state.witnesses if w.silo != name][-11:] + [witness]
+                others = [w for w in state.witnesses if w.silo != name]
+                state.witnesses = [*others, witness][-WITNESSES_KEPT:]
 
     alignments = {
         name: alignment(evidence.start, update.vector)
@@ -70,7 +73,7 @@ def examine(
             copied=dossier.repeats(
                 update, sketches[name], rounding=evidence.rounding, moved=PERTURBATION * usual_norm
             ),
-            likeness=own and _likeness(own, witnesses),
+            likeness=own and _likeness(own, dossier, witnesses),
             drift=_drift(witnesses, others=len(known) - 1),
             usual_norm=usual_norm,
             shortest=shortest,
@@ -86,15 +89,22 @@ def examine(
 
 
 def fresh_witnesses(state: VerifiedState, round_number: int) -> int:
-    return sum(round_number - witness.round < WITNESS_ROUNDS for witness in state.witnesses)
+    return sum(
+        round_number - witness.round < WITNESS_ROUNDS
+        and state.dossiers[witness.silo].stage is Stage.TRUSTED
+        for witness in state.witnesses
+    )
 
 
-def _likeness(own: Witness, witnesses: list[Witness]) -> Likeness:
+def _likeness(own: Witness, dossier: Dossier, witnesses: list[Witness]) -> Likeness:
+    assert dossier.baseline is not None
     cosines = [witness.cosine for witness in witnesses]
     return Likeness(
         log_ratio=own.log_ratio,
         cosine=own.cosine,
         usual_cosine=typical(cosines) if len(cosines) > 1 else ASSUMED_COSINE,
+        usual_scatter=dossier.baseline.scatter,
+        jitter_growth=dossier.jitter.mean - dossier.jitter.origin,
     )
 
 

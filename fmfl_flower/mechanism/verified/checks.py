@@ -8,6 +8,7 @@ from fmfl_flower.mechanism.verified.alignment import Alignment
 
 # Chance that changes an update's length also turns it, so the tolerance grows with the turn.
 LEAST_CHANGE, MOST_CHANGE, CHANGE_PER_TURN = math.log(1.2), -math.log(0.7), 0.7
+LEAST_SCATTER, MOST_SCATTER, MOST_JITTER = 0.02, 2, math.log(1.4)
 BOOST = 4
 LEAST_LIKENESS = 0.25
 LEAST_ALIGNMENT = 0.5
@@ -20,6 +21,14 @@ class Likeness:
     log_ratio: float
     cosine: float
     usual_cosine: float
+    usual_scatter: float | None  # as it was in its own first audit; None before that
+    jitter_growth: float  # the log change in how much its live updates vary
+
+    @property
+    def scatter(self) -> float:
+        """The squared distance from the baseline, as a share of the baseline's squared length."""
+        ratio = math.exp(self.log_ratio)
+        return 1 + ratio**2 - 2 * ratio * self.cosine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +55,7 @@ class Exam:
         figures = {"audit.length": self.norm / self.usual_norm if self.usual_norm else 0.0}
         if self.likeness:
             figures["audit.ratio"] = math.exp(self.likeness.log_ratio)
+            figures["audit.jitter"] = self.likeness.jitter_growth
             figures["audit.cosine"] = self.likeness.cosine
         if self.alignment:
             figures["audit.alignment"] = self.alignment.score
@@ -57,11 +67,17 @@ class Exam:
         if self.likeness is None:
             return 0.0
         ratio = self.likeness.log_ratio
-        unexplained = ratio - min(max(ratio, min(self.drift, 0)), max(self.drift, 0))
+        # Drift is the least that any witness showed, and silos feel it to different degrees.
+        low, high = sorted((0.0, 2 * self.drift))
+        unexplained = ratio - min(max(ratio, low), high)
         turn = math.sqrt(1 - self.likeness.cosine)
         tolerance = min(max(CHANGE_PER_TURN * turn, LEAST_CHANGE), MOST_CHANGE)
-        # The way back is narrower than the way out, or a borderline silo would come and go.
-        return unexplained / tolerance / (0.7 if self.suspended else 1)
+        return unexplained / (tolerance * self.leeway)
+
+    @property
+    def leeway(self) -> float:
+        """The way back is narrower than the way out, or a borderline silo would come and go."""
+        return 0.7 if self.suspended else 1.0
 
 
 @dataclass(frozen=True)
@@ -103,6 +119,17 @@ def _effort(exam: Exam) -> str:
     return f"{kind}: from the same start, the update is {ratio:.2f} times as long as its first"
 
 
+def _scatter(exam: Exam) -> str:
+    """Fewer steps, scaled up, give the right length with more noise, live and in audits alike."""
+    likeness = exam.likeness
+    if likeness is None or likeness.usual_scatter is None or likeness.log_ratio <= 0:
+        return ""
+    growth = likeness.scatter / max(likeness.usual_scatter, LEAST_SCATTER)
+    if growth < MOST_SCATTER**exam.leeway or likeness.jitter_growth < MOST_JITTER * exam.leeway:
+        return ""
+    return f"it scales up less work: its answers scatter {growth:.1f} times as much as at first"
+
+
 def _size(exam: Exam) -> str:
     if exam.likeness or exam.excused or not exam.usual_norm:
         return ""
@@ -111,7 +138,7 @@ def _size(exam: Exam) -> str:
     share = exam.norm / exam.usual_norm
     # A silo with balanced classes moves the model less than skewed ones, and teaches it more.
     teaches = exam.alignment is not None and exam.alignment.gain >= exam.usual_gain > 0
-    if share < exam.shortest * math.exp(min(exam.drift, 0)) and not teaches:
+    if share < exam.shortest**exam.leeway * math.exp(min(2 * exam.drift, 0)) and not teaches:
         return f"it does little work: its update is {share:.2f} of the usual length for its size"
     return ""
 
@@ -120,7 +147,10 @@ def _labels(exam: Exam) -> str:
     found = exam.alignment
     if found is None or exam.excused:
         return ""
-    if found.score + exam.delta * found.error >= LEAST_ALIGNMENT * exam.usual_alignment:
+    if (
+        found.score + exam.delta * exam.leeway * found.error
+        >= LEAST_ALIGNMENT * exam.usual_alignment
+    ):
         return ""
     return (
         f"its update does not teach the true labels (alignment {found.score:.2f}; "
@@ -133,6 +163,7 @@ CHECKS = (
     Check("copy", _copy, false_alarms=0.001),
     Check("direction", _direction, false_alarms=0.001, controlled=True),
     Check("effort", _effort, false_alarms=0.005, controlled=True),
+    Check("scatter", _scatter, false_alarms=0.002),
     Check("size", _size, false_alarms=0.002, controlled=True),
     Check("labels", _labels, false_alarms=0.002),
 )

@@ -8,10 +8,9 @@ from pydantic import Field
 
 from fmfl_flower.mechanism.evidence import Update, Vector
 from fmfl_flower.mechanism.protocol import State
-from fmfl_flower.mechanism.verified.sketches import Sketch
+from fmfl_flower.mechanism.verified.sketches import Sketch, fingerprint
 
 MEMORY = 0.25  # the weight of the newest round in every running mean
-PRINT_LENGTH = 16
 PRINTS_KEPT = 12  # of a silo's earliest updates, and as many of its latest
 
 
@@ -27,6 +26,9 @@ class Trend(State):
     mean: float = 0.0
     variance: float = 0.01
     count: int = 0
+    origin: float = 0.0  # where the mean stood after its first `settling` values
+    settling: int = 0
+    cleared: float = 0.0  # where it stood at the last audit passed
 
     def add(self, value: float) -> None:
         self.count += 1
@@ -35,10 +37,14 @@ class Trend(State):
         self.mean += weight * surprise
         if self.count > 1:
             self.variance += MEMORY / 2 * (surprise**2 - self.variance)
+        if self.count <= self.settling:
+            self.origin = self.cleared = self.mean
 
-    @property
-    def error(self) -> float:
-        return math.sqrt(self.variance / min(max(self.count, 1), 2 / MEMORY - 1))
+    def change(self, delta: float) -> float:
+        """Return the change since the last audit passed, less `delta` standard errors."""
+        error = math.sqrt(self.variance / min(max(self.count, 1), 2 / MEMORY - 1))
+        change = self.mean - self.cleared
+        return math.copysign(max(0.0, abs(change) - delta * error), change)
 
 
 class Baseline(State):
@@ -46,6 +52,7 @@ class Baseline(State):
 
     norm: float
     sketch: Sketch
+    scatter: float | None = None  # the squared distance to its next answer, as a share of norm²
     confirmed: bool = False  # a later update has pointed the same way, so it was not noise
 
 
@@ -71,7 +78,7 @@ class Dossier(State):
     previous: Sketch | None = None
     prints: Sketch = Field(default_factory=lambda: np.empty(0, dtype=np.float32))
     effort: Trend = Field(default_factory=Trend)
-    cleared_effort: float = 0.0
+    jitter: Trend = Field(default_factory=lambda: Trend(settling=4))
     suspicion: dict[str, float] = Field(default_factory=dict)
     credence: dict[str, float] = Field(default_factory=dict)
     empty_rounds: int = 0
@@ -97,15 +104,14 @@ class Dossier(State):
         Honest training answers a model that has `moved` with another update, unless the move is
         lost in rounding or the update is all signs, as after one step of Adam.
         """
-        mark = sketch[:PRINT_LENGTH]
+        mark = fingerprint(sketch)
         earlier = self.prints.reshape(-1, mark.size)
         kept = np.delete(earlier, PRINTS_KEPT, 0) if len(earlier) == 2 * PRINTS_KEPT else earlier
         self.prints = np.append(kept, mark)
         tolerance = 2 * rounding + 1e-6 * update.norm
         if not len(earlier) or moved < 200 * tolerance:
             return False
-        nearest = float(np.linalg.norm(earlier - mark, axis=1).min())
-        if nearest * math.sqrt(sketch.size / mark.size) > tolerance:
+        if np.linalg.norm(earlier - mark, axis=1).min() > tolerance:
             return False
         magnitudes = np.abs(update.vector)
         return update.norm**2 < 0.99 * float(magnitudes.max()) * float(magnitudes.sum())

@@ -164,7 +164,8 @@ class Verified(Mechanism):
                 dossier.baseline = dossier.baseline or Baseline(
                     norm=exam.norm, sketch=sketches[name]
                 )
-                dossier.baseline.confirmed |= exam.likeness is not None
+                if exam.likeness and dossier.baseline.scatter is None:
+                    dossier.baseline.scatter = exam.likeness.scatter
                 standing.pass_audit(
                     dossier, deviation=abs(exam.deviation), round_number=evidence.round
                 )

@@ -1,4 +1,4 @@
-"""Stage 1, pre-screening: cheap signs in live updates. They call for an audit, and decide nothing."""
+"""Stage 1, pre-screening: cheap signs in live updates, which can only call for an audit."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,11 +9,10 @@ import numpy as np
 from fmfl_flower.mechanism.evidence import Evidence, Vector
 from fmfl_flower.mechanism.verified.cohort import typical
 from fmfl_flower.mechanism.verified.dossier import VerifiedState
-from fmfl_flower.mechanism.verified.sketches import basis, cosine
+from fmfl_flower.mechanism.verified.sketches import CLEARLY_ALIKE, basis, cosine
 
 EFFORT_MARGIN = -math.log(0.8)
 FAR_BELOW = 0.25  # of the cohort's typical figure
-CLEARLY_ALIKE = 0.2  # a cosine that chance does not reach
 HARMFUL = -3.0  # robust standard deviations of benefit
 
 
@@ -23,6 +22,7 @@ class Reading:
 
     length: float  # share
     effort_change: float  # log change since its last audit that is beyond δ standard errors
+    jitter_change: float  # the same, for the distance between one update and the next
     originality: float  # share; the part of the update outside recent steps of the model
     steadiness: float  # share; the cosine with its own previous update
     benefit: float = 0.0  # robust standard deviations
@@ -47,6 +47,7 @@ class Signal:
 SIGNALS = (
     Signal("slowing", lambda r: r.effort_change < -EFFORT_MARGIN, "its updates have shrunk", 0.1),
     Signal("surging", lambda r: r.effort_change > EFFORT_MARGIN, "its updates have grown", 0.1),
+    Signal("jitter", lambda r: r.jitter_change > EFFORT_MARGIN, "its updates vary more", 0.1),
     Signal("echo", lambda r: r.originality < FAR_BELOW, "it echoes the model's own steps", 0.02),
     Signal("wandering", lambda r: r.steadiness < FAR_BELOW, "its updates point at random", 0.05),
     Signal("harm", lambda r: r.benefit < HARMFUL, "its updates harm the model", 0.05),
@@ -80,6 +81,8 @@ def read(
         if (previous := dossiers[name].previous) is not None
     }
     steadiness = _shares(cosines, least=CLEARLY_ALIKE)
+    distances = {n: float(np.linalg.norm(sketches[n] - dossiers[n].previous)) for n in cosines}
+    jitters = _shares(distances, least=0)
     last_step = float(np.linalg.norm(state.recent_steps[-1])) if state.recent_steps else 0.0
 
     readings = {}
@@ -90,11 +93,13 @@ def read(
         if dossier.baseline and not dossier.baseline.confirmed and name not in evidence.audits:
             alike = cosine(sketches[name], dossier.baseline.sketch) > CLEARLY_ALIKE
             dossier.baseline.confirmed = alike
+        if jitters.get(name):
+            dossier.jitter.add(math.log(jitters[name]))
         dossier.previous = sketches[name]
-        change = dossier.effort.mean - dossier.cleared_effort
         readings[name] = Reading(
             length=update.norm / usual_norm if usual_norm else 0.0,
-            effort_change=math.copysign(max(0, abs(change) - delta * dossier.effort.error), change),
+            effort_change=dossier.effort.change(delta),
+            jitter_change=dossier.jitter.change(delta),
             originality=originality.get(name, 1.0),
             steadiness=steadiness.get(name, 1.0),
             benefit=benefits.get(name, 0.0),

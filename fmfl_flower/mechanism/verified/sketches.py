@@ -12,6 +12,8 @@ from fmfl_flower.mechanism.evidence import Vector
 
 # A prime, so that no layer's width folds onto itself. Cosines come out within about ±0.03.
 LENGTH = 1021
+PRINT_LENGTH = 16
+CLEARLY_ALIKE = 0.2  # a cosine that chance does not reach
 
 
 def _load(value: Any) -> Vector:
@@ -36,6 +38,11 @@ def sketch(vector: Vector, seed: int) -> Vector:
     return folded
 
 
+def fingerprint(sketched: Vector) -> Vector:
+    """Return a few numbers that keep the distance between two sketches, roughly."""
+    return _projection(sketched.size) @ sketched
+
+
 def cosine(first: Vector, second: Vector) -> float:
     lengths = float(np.linalg.norm(first)) * float(np.linalg.norm(second))
     return min(1.0, float(first.astype(np.float64) @ second) / lengths) if lengths else 0.0
@@ -45,6 +52,12 @@ def basis(vectors: list[Vector]) -> Vector:
     """Return orthonormal rows that span the vectors."""
     _, strengths, rows = np.linalg.svd(np.array(vectors, dtype=np.float64), full_matrices=False)
     return rows[strengths > 1e-6 * strengths[0]]
+
+
+@lru_cache(maxsize=1)
+def _projection(size: int) -> Vector:
+    rows = np.random.default_rng(0).standard_normal((PRINT_LENGTH, size), dtype=np.float32)
+    return rows / np.float32(PRINT_LENGTH**0.5)
 
 
 @lru_cache(maxsize=1)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from fmfl_flower.mechanism.protocol import Action, Admission
-from fmfl_flower.mechanism.verified.dossier import Dossier, Stage
+from fmfl_flower.mechanism.verified.dossier import Dossier, Stage, Trend
 from fmfl_flower.mechanism.verified.signals import SIGNALS
 from fmfl_flower.mechanism.verified.terms import VerifiedTerms
 
@@ -42,7 +42,7 @@ def admit(dossier: Dossier, round_number: int, chance: float, terms: VerifiedTer
 
 
 def note_alarms(dossier: Dossier, raised: Iterable[str]) -> None:
-    """Suspicion builds while a signal lasts, by as much as that signal is believed for this silo."""
+    """Suspicion builds while a signal lasts, by as much as that signal is still believed."""
     raised = set(raised)
     for name in sorted(raised | dossier.suspicion.keys()):
         level = dossier.suspicion.get(name, 0.0)
@@ -120,7 +120,8 @@ def suspend(dossier: Dossier, why: str, round_number: int) -> None:
 def restore(dossier: Dossier) -> None:
     if dossier.stage is Stage.SUSPENDED:
         dossier.truancy, dossier.gaps, dossier.empty_rounds = 0.0, 0, 0
-        dossier.effort.count = 0
-        dossier.effort.mean = 0.0
+        dossier.effort = Trend()
     dossier.stage, dossier.capability = Stage.TRUSTED, 1.0
-    dossier.suspicion, dossier.cleared_effort = {}, dossier.effort.mean
+    dossier.suspicion = {}
+    for trend in (dossier.effort, dossier.jitter):
+        trend.cleared = trend.mean
