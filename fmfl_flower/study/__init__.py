@@ -1,0 +1,1 @@
+"""Studies: a grid of settings and seeds, run to tables and figures."""

@@ -1,0 +1,73 @@
+"""Every mechanism through the real strategy, with our own clients and with plain ones."""
+
+import pytest
+from pytest import approx
+
+from benchmarks.screening.bed import Bed, Scenario
+from fmfl_flower.ledger.records import Event, Reply
+from fmfl_flower.ledger.verify import verify
+from fmfl_flower.mechanism.registry import BUILT_IN
+from fmfl_flower.study.measures import MEASURES
+
+OURS = [name for name in BUILT_IN if name != "verified"]
+
+
+def measure(name, books):
+    return MEASURES[name].of(books)
+
+
+@pytest.mark.parametrize("preset", [*OURS, "reputation"])
+def test_each_preset_learns_and_keeps_sound_books(preset, simulate, tmp_path):
+    books = simulate(preset, out=tmp_path / "run")
+    verify(tmp_path / "run")
+    assert books.opening.mechanism == {"reputation": "auction"}.get(preset, preset)
+    assert measure("accuracy", books) > 50
+    assert any(line.postings for line in books.rounds[3].lines) == (preset != "fedavg")
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_each_serves_plain_clients_without_validation_and_resumes(name, tmp_path):
+    def run(rounds, out):
+        bed = Bed(Scenario(silos=5, rounds=rounds, validation=False, dirichlet=10))
+        return bed.run(BUILT_IN[name](), out=out, resume=True)
+
+    run(4, tmp_path)
+    bed = run(8, tmp_path)
+    verify(tmp_path)
+    assert [entry.round for entry in bed.rounds] == [5, 6, 7, 8]
+    assert any(line.reply is Reply.AGGREGATED for entry in bed.rounds for line in entry.lines)
+    assert bed.accuracy > 0.5
+
+
+@pytest.mark.parametrize("preset", ["auction", "auction-complete"])
+def test_honest_winners_gain_and_the_contract_sets_their_effort(preset, simulate):
+    books = simulate(preset, "rounds=20", "mechanism.winners=6")
+    contracts = list(books.contracts(lambda behaviour: True))
+    assert len(contracts) == 6 * 18
+    assert measure("winner_utility", books) > 0
+    assert measure("honest_unpaid", books) <= 5
+    assert len({offer.effort for offer, _ in contracts}) >= 6
+    for offer, line in contracts:
+        assert offer.effort == approx(offer.figures["output"] / 15)
+        assert 0.5 < line.figures["measured_share"] < 2
+
+
+@pytest.mark.parametrize("cheat", ["no_update", "lazy", "noise", "sign_flip", "label_flip"])
+def test_cheating_winners_go_mostly_unpaid(cheat, simulate):
+    everyone_wins = ["mechanism.winners=8", "participation.efficiency=0.9"]
+    books = simulate("auction", f"cheaters.{cheat}=0.25", "train.optimiser=adamw", *everyone_wins)
+    assert measure("cheaters_unpaid", books) > 75
+    assert measure("honest_unpaid", books) <= 5
+
+
+@pytest.mark.parametrize("valuation", ["linear", "sampled", "exact"])
+def test_three_poisoners_end_with_the_three_lowest_reputations(valuation, simulate):
+    books = simulate("reputation", f"mechanism.valuation={valuation}")
+    assert measure("cheaters_lowest", books) == 3
+    later = books.lines(lambda behaviour: behaviour != "honest", slice(2, None))
+    assert not any(line.event is Event.SERVED for line in later)
+
+
+def test_public_goods_leaves_the_server_nothing_and_ends_by_itself(simulate):
+    books = simulate("public-goods", "cheaters.lazy=0", "mechanism.most_rounds=5")
+    assert [entry.revenue for entry in books.rounds] == [0] * 5
