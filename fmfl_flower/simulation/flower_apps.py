@@ -37,11 +37,8 @@ def main(grid: Grid, context: Context) -> None:
     if settings.silos not in (None, len(answers)):
         _say(f"There is one silo for each of Flower's {len(answers)} nodes, not {settings.silos}")
     settings = _for_nodes(settings, len(answers))
-    if _has_gpu() and settings.train.device != "cpu" and not any(a["gpu"] for a in answers):
-        _say(GPU_UNUSED)
-        # The server then follows the silos, so that it picks a resolution that they can afford.
-        on_cpu = settings.train.model_copy(update={"device": "cpu"})
-        settings = settings.model_copy(update={"train": on_cpu})
+    silos_have = any(answer["gpu"] for answer in answers)
+    settings = on_silos_device(settings, server_has=_has_gpu(), silos_have=silos_have)
     cohort = assemble(settings)
     _say(str(cohort))
     summary = direct(
@@ -53,6 +50,16 @@ def main(grid: Grid, context: Context) -> None:
         on_round=lambda entry: _say(f"Round {entry.round}/{settings.rounds}: {describe(entry)}"),
     )
     print_summary(summary, folder, Console(file=sys.stdout, width=120))
+
+
+def on_silos_device(settings: Settings, *, server_has: bool, silos_have: bool) -> Settings:
+    """Keep the server off a GPU that the silos lack, or it would pick a resolution beyond them."""
+    if silos_have or not server_has or settings.train.device == "cpu":
+        return settings
+    _say(GPU_UNUSED)
+    return settings.model_copy(
+        update={"train": settings.train.model_copy(update={"device": "cpu"})}
+    )
 
 
 def _wait_for_all(grid: Grid) -> list:

@@ -89,7 +89,7 @@ def test_a_wrong_setting_is_refused_with_what_would_do(override, message):
     ("content", "message"),
     [
         ("rounds = true", "rounds must be a whole number"),
-        ("rounds = 3\nrounds = 4", "line 2"),
+        ("rounds = 3\nrounds = 4\n", "line 2"),
         ("[data]\npath = “digits”", "straight quotes"),
         ('[data]\npath = "C:\\Users\\data.csv"', "backslashes"),
         ("[train]\nsteps = 2\nrounds = 3", "train.rounds is not a setting. Did you mean rounds?"),

@@ -1,0 +1,110 @@
+"""The simulation under Flower's own engine, with a real SuperLink and real Ray."""
+
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.timing import FMFL
+from fmfl_flower.ledger.reading import read_entries
+from fmfl_flower.ledger.summary import summarise
+from fmfl_flower.simulation import flower_apps
+from fmfl_flower.simulation.flower_engine import run_on_flower
+from fmfl_flower.simulation.local import run_local
+from fmfl_flower.simulation.sandbox import end_tree, free_port, private_environment
+
+ROOT = Path(__file__).parents[2]
+WAIT_FOR_TWO_NODES = """
+import time, ray
+ray.init()
+while len(ray.nodes()) < 2:
+    time.sleep(0.2)
+"""
+NODES_WITH_ACTORS = """
+import ray
+ray.init()
+print(len({actor["Address"]["NodeID"] for actor in ray._private.state.actors().values()}))
+"""
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Two Ray nodes of one core each, on loopback. Yields the environment that reaches them."""
+    (tmp_path / "home").mkdir()
+    port = free_port()
+    env = private_environment(tmp_path / "home") | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+    node = ["ray", "start", "--block", "--num-cpus=1", "--node-ip-address=127.0.0.1"]
+    with ExitStack() as stack:
+        # Ray's sockets need a shorter path than pytest's.
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={scratch}"]
+        for role in (head, [f"--address=127.0.0.1:{port}"]):
+            stack.callback(end_tree, psutil.Popen([*node, *role], env=env))
+        subprocess.run([sys.executable, "-c", WAIT_FOR_TWO_NODES], env=env, check=True, timeout=300)
+        yield env
+
+
+def test_flwr_run_gives_each_of_ten_nodes_a_silo(flower, small_job, tmp_path):
+    config = f"rounds=2 set='{' '.join(s for s in small_job if not s.startswith('rounds'))}'"
+    outcome = flower.run(ROOT, "-c", config, "--federation-config", "num-supernodes=10")
+    assert outcome.succeeded, outcome.log
+    [run] = (tmp_path / "runs").iterdir()
+    summary = summarise(run)
+    assert (summary.rounds_completed, len(summary.silos)) == (2, 10)
+    assert "one silo for each of Flower's 10 nodes" in outcome.log
+    assert str(run) in outcome.log
+    assert (run / "report.html").exists()
+
+
+def test_a_ray_cluster_takes_up_a_local_run_and_ends_as_the_local_engine_does(
+    cluster, small, tmp_path, monkeypatch
+):
+    job = ["silos=4", "cheaters={replay=0.25}", "participation.budget=40"]
+    run_local(small(*job, "rounds=6"), tmp_path / "local")
+    run_local(small(*job, "rounds=2"), tmp_path / "flower")
+    for name in ("RAY_ADDRESS", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
+        monkeypatch.setenv(name, cluster[name])
+    run_on_flower(small(*job, "rounds=6"), tmp_path / "flower", resume=True)
+
+    def books(folder):
+        rounds = [entry for entry in read_entries(folder) if entry.kind == "round"]
+        return [(line.event, line.status, line.postings) for r in rounds for line in r.lines]
+
+    assert books(tmp_path / "flower") == books(tmp_path / "local")
+    assert summarise(tmp_path / "flower").loss == pytest.approx(summarise(tmp_path / "local").loss)
+    used = subprocess.check_output([sys.executable, "-c", NODES_WITH_ACTORS], env=cluster)
+    assert int(used) == 2
+
+
+def test_a_failed_run_exits_non_zero_and_leaves_no_process(small_options, tmp_path):
+    options = [*small_options, "--set=model.targets=['absent']", "--engine=flower"]
+    command = psutil.Popen(
+        [*FMFL, "run", *options], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+    )
+    started = set()
+    while command.poll() is None:
+        with suppress(psutil.Error):
+            started.update(command.children(recursive=True))
+        with suppress(psutil.TimeoutExpired):
+            command.wait(0.1)
+    message = command.stderr.read()
+    assert command.returncode == 1
+    assert "the model has no layer 'absent'" in message
+    assert "Traceback" not in message
+    assert len(started) > 3
+    assert not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("server_has", "silos_have", "says"), [(True, False, 1), (True, True, 0), (False, False, 0)]
+)
+def test_a_run_says_so_when_a_gpu_goes_unused(server_has, silos_have, says, small, capsys):
+    wanted = small().model_copy(update={"train": small().train.model_copy(update={"device": None})})
+    settings = flower_apps.on_silos_device(wanted, server_has=server_has, silos_have=silos_have)
+    assert capsys.readouterr().out.count("client-resources-num-gpus") == says
+    assert settings.train.device == ("cpu" if says else None)
