@@ -68,7 +68,12 @@ class Ledger:
             self._writer.append(opening, start=start)
             return
         recorded = accounts.opening
-        if differences := incompatibilities(recorded, opening):
+        differences = incompatibilities(recorded, opening) or [
+            f"silo {name!r} joined without the key that it is now enrolled with"
+            for name, enrolment in opening.enrolments.items()
+            if name in accounts.silos and enrolment.key not in (None, accounts.silos[name].key)
+        ]
+        if differences:
             raise FmflError(f"Cannot resume the run in {self.folder}: {'; '.join(differences)}.")
         amended = recorded.model_copy(
             update={"enrolments": recorded.enrolments | opening.enrolments}

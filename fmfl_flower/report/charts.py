@@ -63,11 +63,10 @@ def prices(axes: Axes, history: History) -> None:
     amounts = defaultdict(list)
     for silo in history.silos:
         for offer in silo.offers:
-            if not offer.suspended:
-                amounts[offer.round].append(offer.amount)
+            amounts[offer.round].append(offer.amount)
     rounds = sorted(amounts)
     quantiles = [np.percentile(_major(amounts[number]), (0, 50, 100)) for number in rounds]
-    low, middle, high = np.reshape(quantiles, (-1, 3)).T
+    low, middle, high = np.transpose(quantiles)
     axes.fill_between(rounds, low, high, color=BLUE, alpha=0.16, lw=0, label="lowest to highest")
     axes.plot(rounds, middle, color=BLUE, marker="." if len(rounds) < 40 else "", label="median")
     axes.set_ylabel(f"Price, {label(history.opening.currency)}")
@@ -164,15 +163,22 @@ def _curves(axes: Axes, curves: Mapping[str, Mapping[int, float]]) -> None:
 
 
 def _name_dots(axes: Axes, dots: Mapping[str, tuple[float, float]]) -> None:
-    """Name each dot that has room for a name."""
-    taken: list[NDArray[np.floating]] = []
+    """Name each dot on its right, or else on its left, if the name covers no dot or name."""
     axes.autoscale_view()
-    for name, dot in dots.items():
-        place = axes.transLimits.transform(dot)
-        if all((abs(place - other) > (0.13, 0.07)).any() for other in taken):
-            taken.append(place)
-            text = axes.annotate(label(name, 16), dot, (0, 6), textcoords="offset points")
-            text.set(fontsize=8, ha="center", in_layout=False)
+    places = [axes.transLimits.transform(dot) for dot in dots.values()]
+    taken = [(place, 0.01) for place in places]  # centres and half widths, as shares of the axes
+    for name, place in zip(dots, places, strict=True):
+        text = label(name, 16)
+        half = 0.0065 * len(text)
+        for side in (1, -1):
+            centre = place + np.array([side * (half + 0.02), 0])
+            clear = all((abs(centre - at) > (half + reach, 0.05)).any() for at, reach in taken)
+            if clear and half < centre[0] < 1 - half:
+                axes.annotate(
+                    text, centre, xycoords="axes fraction", size=8, ha="center", va="center"
+                )
+                taken.append((centre, half))
+                break
 
 
 def _legend_above(axes: Axes) -> None:

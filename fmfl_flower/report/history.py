@@ -54,12 +54,11 @@ class Change(NamedTuple):
 
 
 class Quoted(NamedTuple):
-    """An offer's amount with full delivery, and the contribution on record when it was made."""
+    """An offer's amount with full delivery, and the contribution that it rests on."""
 
     round: int
     amount: int
     contribution: float | None  # None before anything was measured
-    suspended: bool
 
 
 @dataclass
@@ -79,10 +78,12 @@ class SiloHistory:
         self.rounds[line.event].append(round_number)
         if line.reply in BY_REPLY:
             self.troubles[line.reply].append(round_number)
-        if line.offer:
-            amount = line.offer.price + line.offer.on_delivery
-            suspended = line.status is Status.SUSPENDED
-            self.offers.append(Quoted(line.offer.round, amount, self.contribution, suspended))
+        # A suspended silo cannot take its offer up.
+        if (offer := line.offer) and line.status is not Status.SUSPENDED:
+            basis = self.contribution
+            if basis is not None:
+                basis = offer.figures.get("contribution", basis)
+            self.offers.append(Quoted(offer.round, offer.price + offer.on_delivery, basis))
         self.contribution = line.contribution
         for posting in line.postings:
             self.posted[posting.kind] += 0 if posting.held else posting.amount

@@ -140,8 +140,8 @@ def _judgements(silo: SiloHistory, history: History) -> Iterator[str]:
         if act.silo == silo.name:
             what = f"credited it {money(-act.amount)}" if act.amount else "reinstated it"
             yield sentence(f"After round {after} the operator {what}: {act.reason}")
-    reason = silo.account.reason
-    if reason and not (silo.changes and reason in silo.changes[-1].reason):
+    reason, last = silo.account.reason, silo.changes[-1] if silo.changes else None
+    if reason and not (last and (last.status is Status.SUSPENDED or reason in last.reason)):
         yield sentence(f"Last on record: {reason}")
 
 
@@ -153,7 +153,8 @@ def _payments(silo: SiloHistory, history: History) -> Iterator[str]:
     yield f"{total}: {', '.join(parts)}." if len(parts) > 1 else f"{total}."
     if account.held:
         yield f"Another {money(account.held)} is held until it is heard from."
-    if account.line and (offer := account.line.offer) and history.priced:
+    offer = account.line.offer if account.line else None
+    if offer and account.status is not Status.SUSPENDED and history.priced:
         what = (
             f"Its last offer, for round {offer.round}, was {money(offer.price + offer.on_delivery)}"
         )

@@ -129,6 +129,12 @@ def test_a_silo_enrolled_on_resuming_goes_on_record(tmp_path):
     assert verify(tmp_path).accounts.opening.enrolments.keys() == {"a", "b"}
 
 
+def test_a_silo_cannot_be_given_a_key_in_mid_run(tmp_path):
+    write(tmp_path, TWO_ROUNDS)
+    with Ledger(tmp_path, resume=True) as ledger, pytest.raises(FmflError, match="'a' joined"):
+        ledger.begin(opening(enrolments={"a": Enrolment(key="ab" * 32)}), START)
+
+
 def test_before_any_round_a_resumed_run_may_start_from_another_model(tmp_path):
     write(tmp_path, [])
     with Ledger(tmp_path, resume=True) as ledger:

@@ -13,8 +13,9 @@ from fmfl_flower.ledger.keys import operator_key, public_hex
 from fmfl_flower.ledger.reading import read_accounts
 from fmfl_flower.ledger.receipts import ReceiptBox, acceptance_holds, sign_acceptance
 from fmfl_flower.ledger.records import Answer, Event, Line, Offer, Opening, Posting, Round
+from fmfl_flower.ledger.verify import verify
 from tests.books.drafts import START, commit, editing, forge, opening
-from tests.books.toy import SILOS
+from tests.books.toy import SILOS, federate
 
 
 @pytest.fixture
@@ -141,6 +142,23 @@ def test_a_round_offered_again_after_a_kill_is_no_fraud(tmp_path, price):
     box = ReceiptBox(tmp_path / "box")
     extract = sale(tmp_path / "run", box, accepted=[200, 210], recorded=price, charged=price)
     assert check_extract(extract, box).account.paid == price
+
+
+def test_every_silo_agrees_with_a_real_run_that_died_in_mid_round(tmp_path, monkeypatch):
+    def die_in_round_6(ledger, entry, **checkpoint):
+        if entry.round == 6:
+            raise KeyboardInterrupt
+        real_commit(ledger, entry, **checkpoint)
+
+    real_commit, run, boxes = Ledger.commit, tmp_path / "run", tmp_path / "boxes"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Ledger, "commit", die_in_round_6)
+        federate(run, boxes=boxes)
+    federate(run, boxes=boxes, resume=True)
+    accounts = verify(run).accounts
+    for place, silo in enumerate(SILOS):
+        found = check_extract(make_extract(run, silo), ReceiptBox(boxes / str(place)))
+        assert (found.account.paid, found.account.round) == (accounts.silos[silo].paid, 8)
 
 
 def test_an_acceptance_is_good_for_one_run_silo_round_and_price():
