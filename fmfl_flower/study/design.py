@@ -51,9 +51,9 @@ class Design(Frozen):
     title: str = Field(min_length=1)
     measures: tuple[str, ...] = Field(min_length=1)
     seeds: tuple[int, ...] = Field(default=(0, 1, 2), min_length=1)
-    settings: Tree = {}
-    small: Tree = {}
-    full: Tree = {}
+    settings: Tree = Field(default_factory=dict)
+    small: Tree = Field(default_factory=dict)
+    full: Tree = Field(default_factory=dict)
     grid: dict[str, dict[str, Tree]] = Field(min_length=1)
 
     @field_validator("measures")

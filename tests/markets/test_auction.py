@@ -106,6 +106,13 @@ def test_a_shortfall_is_unpaid_only_past_the_tolerance():
     assert "delivered 50%" in assessed[5].reason
 
 
+def test_a_copy_of_its_own_work_or_of_the_models_step_is_unpaid():
+    auction = Auction()
+    review(auction, [1, 1, 1])
+    auction.settle(np.array([0.9]), 0)
+    assert [one.delivered for one in review(auction, [1, 0.9, 1.1])] == [0, 0, 1]
+
+
 def test_a_small_contract_asks_for_a_short_update():
     assessed = review(Auction(), [1, 1, 0.2, 0.2, 1], outputs=[15, 15, 15 / 9, 15, 15])
     assert [one.delivered for one in assessed] == approx([1, 1, 1, 0.04, 1])
@@ -115,7 +122,9 @@ def test_a_small_contract_asks_for_a_short_update():
 def test_a_small_silo_is_excused_only_where_length_follows_size(first_norms, paid):
     auction, sizes = Auction(), [10, 40, 160, 640]
     review(auction, first_norms, sizes=sizes, round_number=1)
-    assert review(auction, [1, *first_norms[1:]], sizes=sizes)[0].delivered == approx(paid)
+    assert review(auction, [2, *(2 * n for n in first_norms[1:])], sizes=sizes)[
+        0
+    ].delivered == approx(paid)
 
 
 def test_a_winner_that_fails_cannot_block_a_place():

@@ -56,8 +56,7 @@ def test_solved_bounds_earn_more_than_fixed_ones_and_follow_the_gains_down(simul
     common = ["rounds=16", "participation.value=[1500, 3000]", "cheaters.lazy=0"]
     solved, fixed = simulate("stackelberg", *common), simulate("verified", *common)
     assert sum(one.revenue for one in solved.rounds) > 2 * sum(one.revenue for one in fixed.rounds)
-    ceilings = {
-        line.offer.figures["p_max"] for one in solved.rounds for line in one.lines if line.offer
-    }
-    assert min(ceilings) < max(ceilings) <= 100
+    offers = [line.offer for line in solved.lines(lambda behaviour: True) if line.offer]
+    ceilings = [offer.figures["p_max"] for offer in offers]
+    assert ceilings[-1] < max(ceilings) <= 100
     assert sum(line.event is Event.SERVED for line in solved.rounds[-1].lines) >= 4

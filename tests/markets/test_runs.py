@@ -39,6 +39,19 @@ def test_each_serves_plain_clients_without_validation_and_resumes(name, tmp_path
     assert bed.accuracy > 0.5
 
 
+@pytest.mark.parametrize("name", OURS)
+def test_each_works_where_only_an_answer_accepts_an_offer(name, tmp_path):
+    """As in deployment: no standing orders, and nothing enrolled but what the silos bid."""
+    bed = Bed(Scenario(silos=5, rounds=4))
+    silo = {"declared": {"efficiency": 0.5}, "price_limit": 200}
+    bed.run(BUILT_IN[name](), participation=silo, out=tmp_path, standing_orders=False)
+    verify(tmp_path)
+    assert any(line.reply is Reply.AGGREGATED for line in bed.rounds[-1].lines)
+    offers = [line.offer for line in bed.rounds[-1].lines if line.offer]
+    bids = {offer.figures.get("efficiency") for offer in offers}
+    assert (bids == {0.5}) == bool(BUILT_IN[name].asks)
+
+
 @pytest.mark.parametrize("preset", ["auction", "auction-complete"])
 def test_honest_winners_gain_and_the_contract_sets_their_effort(preset, simulate):
     books = simulate(preset, "rounds=20", "mechanism.winners=6")
@@ -52,7 +65,9 @@ def test_honest_winners_gain_and_the_contract_sets_their_effort(preset, simulate
         assert 0.5 < line.figures["measured_share"] < 2
 
 
-@pytest.mark.parametrize("cheat", ["no_update", "lazy", "noise", "sign_flip", "label_flip"])
+@pytest.mark.parametrize(
+    "cheat", ["no_update", "lazy", "noise", "sign_flip", "label_flip", "replay"]
+)
 def test_cheating_winners_go_mostly_unpaid(cheat, simulate):
     everyone_wins = ["mechanism.winners=8", "participation.efficiency=0.9"]
     books = simulate("auction", f"cheaters.{cheat}=0.25", "train.optimiser=adamw", *everyone_wins)

@@ -84,10 +84,8 @@ def test_a_stopped_study_resumes_to_tables_and_figures(file, out, monkeypatch):
     ]
     accuracies = [float(row["accuracy"]) for row in rows[:2]]
     assert min(accuracies) > 30
-    line = (
-        f"| free | {np.mean(accuracies):.1f} ± {np.std(accuracies, ddof=1):.1f} | 2.00 ± 0.00 | – |"
-    )
-    assert line in finished.output
+    spread = f"{np.mean(accuracies):.1f} ± {np.std(accuracies, ddof=1):.1f}"
+    assert f"| free | {spread} | 2.00 ± 0.00 | – |" in finished.output
     assert (out / "two-small" / "accuracy.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from pydantic import Field
 
 from fmfl_flower.mechanism.auction.contracts import full_output
+from fmfl_flower.mechanism.auction.copies import Archive
 from fmfl_flower.mechanism.auction.reputation import Standings
 from fmfl_flower.mechanism.auction.valuation import Valuation, value_round
 from fmfl_flower.mechanism.delivery import GROWTH, Gauge
-from fmfl_flower.mechanism.evidence import Evidence, Figures, Silo
+from fmfl_flower.mechanism.evidence import Evidence, Figures, Silo, Vector
 from fmfl_flower.mechanism.protocol import Admission, Assessment, Mechanism, Quote, State
 from fmfl_flower.mechanism.terms import MINOR_UNITS, Terms
 
@@ -49,6 +50,7 @@ class ProcurementTerms(Terms):
 class ProcurementState(State):
     gauge: Gauge = Field(default_factory=Gauge)
     standings: Standings = Field(default_factory=Standings)
+    archive: Archive = Field(default_factory=Archive)
     benches: dict[str, int] = Field(default_factory=dict)  # the length of each silo's last one
     back_in: dict[str, int] = Field(default_factory=dict)
     passed_over: dict[str, str] = Field(default_factory=dict)
@@ -117,6 +119,7 @@ class Procurement(Mechanism):
     def review(self, evidence: Evidence, rng: np.random.Generator) -> Mapping[str, Assessment]:
         efforts = {name: self._effort(figures) for name, figures in evidence.bought.items()}
         shares = self.state.gauge.measure(evidence, efforts)
+        shares |= dict.fromkeys(self.state.archive.copies(evidence), 0.0)
         scales = {name: LONGEST / max(share, LONGEST) for name, share in shares.items()}
         values = self._value(evidence, efforts, shares, scales, rng)
         scores, reputations = self.state.standings.scores, self.reputations
@@ -133,9 +136,14 @@ class Procurement(Mechanism):
                 reason=reason,
             )
             self._keep_bench(name, evidence.round, failed=delivered < 1)
+            if delivered:
+                self.state.archive.keep(name, evidence.live[name].vector)
         for name in (evidence.bought.keys() - shares.keys()) | evidence.declined:
             self._keep_bench(name, evidence.round, failed=True)
         return assessments
+
+    def settle(self, step: Vector, cost: int) -> None:
+        self.state.archive.note_step(step)
 
     def _value(
         self,
@@ -150,7 +158,9 @@ class Procurement(Mechanism):
         if evidence.current is None or not shares:
             standings.note_round({n: min(share, 1.0) for n, share in shares.items()}, weight=1.0)
             return {}
-        steps = [scales[name] * evidence.live[name].vector for name in shares]
+        steps = [
+            (scales[name] if shares[name] else 0) * evidence.live[name].vector for name in shares
+        ]
         estimate, gain = value_round(evidence.current, steps, self.terms.valuation, rng)
         values = dict(zip(shares, estimate.values.tolist(), strict=True))
         per_effort = {n: value / efforts.get(n, 1.0) ** GROWTH for n, value in values.items()}
@@ -167,7 +177,7 @@ class Procurement(Mechanism):
         """Return the part of the reward that falls due, and why."""
         terms = self.terms
         if share == 0:
-            return 0.0, "it sent no update"
+            return 0.0, "it sent no new work: the model unchanged, or a copy of an earlier step"
         if score is not None and score < terms.least_score:
             return 0.0, (
                 f"its updates do not help on the server's data: a score of {score:.2f}, "
