@@ -1,8 +1,10 @@
 """Loading a stock transformers model, and finding its head and the layers for LoRA."""
 
 import difflib
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +15,6 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.training.lora import Dense
 from fmfl_flower.training.task import Kind, TaskSpec
 
-DEFAULT_MODELS: dict[Kind, str] = {
-    "image-classification": "facebook/dinov2-small",
-    "text-classification": "sentence-transformers/all-MiniLM-L6-v2",
-    "instruction-tuning": "HuggingFaceTB/SmolLM2-135M-Instruct",
-}
 AUTO_CLASSES: dict[Kind, str] = {
     "image-classification": "AutoModelForImageClassification",
     "text-classification": "AutoModelForSequenceClassification",
@@ -41,9 +38,9 @@ def loading(name: str) -> Iterator[None]:
     except FmflError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise FmflError(
-            f"Cannot load the model {name!r}: {cause} model.name must be a folder or a hub name "
+            f"Cannot load the model {name!r}: {cause}. model.name must be a folder or a hub name "
             "with safetensors weights, for this kind of task, that needs no remote code."
         ) from error
     finally:
@@ -56,6 +53,10 @@ def load_model(name: str, task: TaskSpec, dtype: torch.dtype) -> tuple[Any, list
     The head is the layer that gives the classes, with any other that the checkpoint lacks.
     The model stays in evaluation mode: no dropout, and batch norm keeps its statistics.
     """
+    if Path(name, "adapter_config.json").is_file():
+        raise FmflError(f"{name} holds an adapter. `fmfl export` makes a model of it.")
+    # Otherwise transformers asks a service on the hub to convert pickled weights.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     classes = {}
     if task.classes:
         classes = {

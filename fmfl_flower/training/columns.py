@@ -1,7 +1,7 @@
 """Which task a table is for, which of its columns matter, and how to read them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ PROMPTS = ("prompt", "instruction", "question")
 TEXTS = ("text", "sentence", "content", "body", "message", "ticket", "description", "review")
 IMAGES = ("image", "img", "file", "file_name", "filename", "path")
 CONTEXTS = ("input", "context")
+TUNING: Kind = "instruction-tuning"
 ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -42,31 +43,33 @@ class Columns:
     target: str | None = None
     context: str | None = None
     """Text that belongs with the prompt, as in the Alpaca and Dolly layouts."""
+    chat: bool = False
+    """Whether the cells are lists of messages already."""
 
     def examples(self, rows: list[int]) -> list[Example]:
-        places, inputs = self.table.places(rows), self.table.cells(self.input, rows)
-        read = self._image if self.kind == "image-classification" else self._text
-        if self.kind == "instruction-tuning" and self.target is None:
-            read = _messages
-        values: list[Any] = [read(place, cell) for place, cell in zip(places, inputs, strict=True)]
-        if self.context:
-            contexts = map(as_text, self.table.cells(self.context, rows))
-            values = [
-                f"{text}\n\n{more}".strip() for text, more in zip(values, contexts, strict=True)
-            ]
-        if self.kind == "instruction-tuning" and self.target:
-            answers = self.table.cells(self.target, rows)
-            values = [
-                [
-                    {"role": "user", "content": prompt},
-                    {"role": "assistant", "content": _filled(place, self.target, answer)},
-                ]
-                for place, prompt, answer in zip(places, values, answers, strict=True)
-            ]
-        return list(zip(places, values, strict=True))
+        readers: dict[Kind, Callable[..., Any]] = {
+            "image-classification": self._image,
+            "text-classification": self._text,
+            TUNING: self._conversation,
+        }
+        wanted = (self.input, self.target, self.context) if self.kind == TUNING else (self.input,)
+        columns = [self.table.cells(name, rows) if name else [None] * len(rows) for name in wanted]
+        return [
+            (place, readers[self.kind](place, *cells))
+            for place, *cells in zip(self.table.places(rows), *columns, strict=True)
+        ]
 
     def _text(self, place: str, cell: Any) -> str:
         return _filled(place, self.input, cell)
+
+    def _conversation(self, place: str, prompt: Any, response: Any, context: Any) -> list[dict]:
+        if self.chat:
+            return _messages(place, prompt) + (_messages(place, response) if self.target else [])
+        asked = f"{self._text(place, prompt)}\n\n{as_text(context)}".strip()
+        turns = [{"role": "user", "content": asked}]
+        if self.target:
+            turns.append({"role": "assistant", "content": _filled(place, self.target, response)})
+        return turns
 
     def _image(self, place: str, cell: Any) -> Any:
         if isinstance(cell, dict):
@@ -101,7 +104,7 @@ def _messages(place: str, cell: Any) -> list[dict[str, str]]:
 def categories(table: Table, column: str) -> tuple[list[str], Indices]:
     """A column's distinct values as text, and each row's place among them."""
     feature = table.data.features[column]
-    if isinstance(feature, datasets.List | dict):
+    if _is_nested(table, column):
         raise FmflError(f"{table.name}: {column!r} must hold one value a row.")
     cells = table.data.data.column(column).combine_chunks()
     encoded = cells.dictionary_encode(null_encoding="encode")
@@ -127,50 +130,58 @@ def find_columns(
 ) -> Columns:
     """Follow the settings, then the usual names. Nothing is guessed between two candidates."""
     kind = kind or settings.task
-    free = [name for name in table.columns if plain(name) != plain(settings.silo_column or "")]
-    given = target = None
+    source = target = None
     if settings.input_column:
-        given = find_column(table, settings.input_column, setting="data.input_column")
-    if settings.target_column and labelled:
+        source = find_column(table, settings.input_column, setting="data.input_column")
+    if settings.target_column:
         target = find_column(table, settings.target_column, setting="data.target_column")
-    free = [name for name in free if name not in (given, target)]
+    taken = {plain(name) for name in (source, target, settings.silo_column) if name}
+    free = [name for name in table.columns if plain(name) not in taken]
 
-    if kind in (None, "instruction-tuning") and not target and labelled:
-        chat = given or _pick(free, CHATS)
-        if chat and _is_chat(table, chat):
-            return Columns(table, "instruction-tuning", chat)
+    chat = source or _pick(free, CHATS) or _pick(free, PROMPTS)
+    if kind in (None, TUNING) and chat and _is_chat(table, chat):
+        target = target or _pick(free, RESPONSES)
+        return Columns(table, TUNING, chat, target if labelled else None, chat=True)
     if labelled and not target:
-        label = None if kind == "instruction-tuning" else _pick(free, LABELS)
-        response = _pick(free, RESPONSES) if kind in (None, "instruction-tuning") else None
-        if label and response:
-            raise FmflError(
-                f"{table.name} has both {label!r} and {response!r}. "
-                "Set data.target_column to the one to learn."
-            )
-        target = label or response
-        if not target:
-            raise FmflError(
-                f"{table.name}: which column holds the label or response? "
-                f"Set data.target_column. {_listing(table)}"
-            )
+        target = _find_target(table, free, kind)
         free.remove(target)
-    tunes = kind == "instruction-tuning" or (not kind and plain(target or "") in RESPONSES)
-    images = [name for name in free if _holds_images(table, name)]
-    if tunes or kind == "text-classification":
-        images = []
-    usual = _pick(free, PROMPTS if tunes else TEXTS) or _pick(free, TEXTS if tunes else PROMPTS)
-    source = given or _only(images) or _pick(images, IMAGES) or usual or _only(free)
-    if not source:
-        raise FmflError(
-            f"{table.name}: which column holds the input? Set data.input_column. {_listing(table)}"
-        )
-    if tunes:
+    if not kind and plain(target or "") in RESPONSES:
+        kind = TUNING
+    source = source or _find_input(table, free, kind)
+    if kind == TUNING:
         context = _pick([name for name in free if name != source], CONTEXTS)
-        return Columns(table, "instruction-tuning", source, target, context)
+        return Columns(table, kind, source, target, context)
     found: Kind = "image-classification" if _holds_images(table, source) else "text-classification"
-    if kind == "image-classification" != found:
-        raise FmflError(f"{table.name}: {source!r} holds no images, and the task is {kind}.")
-    return Columns(table, kind or found, source, target)
+    if kind and kind != found:
+        raise FmflError(f"{table.name}: the column {source!r} is for {found}, not {kind}.")
+    return Columns(table, found, source, target)
+
+
+def _find_target(table: Table, free: list[str], kind: Kind | None) -> str:
+    label = None if kind == TUNING else _pick(free, LABELS)
+    response = _pick(free, RESPONSES) if kind in (None, TUNING) else None
+    if label and response and _pick(free, PROMPTS) and plain(label) != LABELS[0]:
+        # Instructions often come sorted by a category, which is not what they teach.
+        return response
+    if target := _only([name for name in (label, response) if name]):
+        return target
+    raise FmflError(
+        f"{table.name}: which column holds the label or response to learn? "
+        f"Set data.target_column. {_listing(table)}"
+    )
+
+
+def _find_input(table: Table, free: list[str], kind: Kind | None) -> str:
+    images = []
+    if kind in (None, "image-classification"):
+        images = [name for name in free if _holds_images(table, name)]
+    first, second = (PROMPTS, TEXTS) if kind == TUNING else (TEXTS, PROMPTS)
+    named = _pick(images, IMAGES) or _only(images) or _pick(free, first) or _pick(free, second)
+    if source := named or _only(free):
+        return source
+    raise FmflError(
+        f"{table.name}: which column holds the input? Set data.input_column. {_listing(table)}"
+    )
 
 
 def _pick(columns: Sequence[str], names: Sequence[str]) -> str | None:
@@ -182,9 +193,22 @@ def _only(columns: Sequence[str]) -> str | None:
     return columns[0] if len(columns) == 1 else None
 
 
+def _first(table: Table, column: str) -> Any:
+    """The column's first cell, unpacked if it is JSON."""
+    cell = table.cells(column, [0])[0]
+    try:
+        return json.loads(cell) if isinstance(cell, str) else cell
+    except (ValueError, RecursionError):
+        return cell
+
+
+def _is_nested(table: Table, column: str) -> bool:
+    return isinstance(_first(table, column), list | dict)
+
+
 def _is_chat(table: Table, column: str) -> bool:
-    first = as_text(table.cells(column, [0])[0])
-    return '"role"' in first or '"from"' in first
+    first = _first(table, column)
+    return isinstance(first, list) and any(isinstance(turn, dict) for turn in first)
 
 
 def _holds_images(table: Table, column: str) -> bool:

@@ -15,7 +15,7 @@ from fmfl_flower.training.shortcuts import blocks_of
 
 # Beyond these, a larger group is no faster: a CPU's caches overflow, and a GPU is already full.
 CPU_TOKENS = 1024
-GPU_TOKENS = 65_536
+GPU_TOKENS = 131_072
 # Tokens times parameters in a run at which compiling starts to save more than it costs.
 WORK_THAT_REPAYS_COMPILING = 1e16
 
@@ -56,7 +56,7 @@ class Engine:
         return 1 << (size.bit_length() - 1) if self.on_gpu else size
 
     def _keeps_silos_apart(self, sample: Pick) -> bool:
-        """Whether a change to one silo's adapter leaves its neighbour's logits exactly as they were.
+        """Whether a change to one silo's adapter leaves its neighbour's logits exactly the same.
 
         It fails for a model that reorders its batch inside, such as a mixture of experts.
         """
@@ -126,9 +126,11 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _tokens_that_fit(model: Any) -> int:
-    """A cautious estimate. Half of the memory stays free, as graphs keep their own."""
+    """Reckons with every layer's input and output, about twice what a frozen model keeps."""
     widths = sum(sum(weight.shape[:2]) for weight in model.parameters() if weight.ndim > 1)
     output = model.get_output_embeddings()
-    bytes_a_token = 4 * widths + (0 if output is None else 12 * len(output.weight))
+    bytes_a_token = model.dtype.itemsize * widths + (
+        0 if output is None else 16 * len(output.weight)
+    )
     free, _ = torch.cuda.mem_get_info(model.device)
-    return min(GPU_TOKENS, int(0.45 * free / bytes_a_token))
+    return min(GPU_TOKENS, int(0.55 * free / bytes_a_token))

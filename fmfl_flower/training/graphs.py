@@ -1,7 +1,9 @@
 """CUDA graphs: a step's thousands of kernel launches, recorded once and replayed as one."""
 
 import logging
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -39,10 +41,9 @@ class Replayer:
         slots = tuple(tensor.clone() for tensor in inputs)
         graph = torch.cuda.CUDAGraph()
         try:
-            # A failed recording does not put the current stream back, so this block does.
             with (
-                torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
+                _refusing_to_wait(),
             ):
                 outputs = self._function(*slots)
         except RuntimeError as error:
@@ -50,3 +51,15 @@ class Replayer:
             self._recordable = False
         else:
             self._graphs[shapes] = graph, slots, outputs
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Make a read from the GPU fail in Python. Inside CUDA, it would break later work too."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)

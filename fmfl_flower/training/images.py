@@ -116,8 +116,8 @@ def choose_resolution(model: Any, processor: dict[str, Any], image_size: int | N
     own = min(filter(None, sizes.values())) if isinstance(sizes, dict) else sizes
     if config.model_type in PLAIN_VITS:
         unit = config.patch_size
-    elif hasattr(config, "patch_size") or hasattr(config, "vision_config"):
-        return own
+    elif _has_positions(model):
+        return _fixed_size(config) or own
     else:
         unit = CONVOLUTIONAL_STRIDE
     side = image_size or own
@@ -129,6 +129,8 @@ def set_resolution(model: Any, side: int) -> None:
     """Interpolate a plain vision transformer's position embeddings now, and not at every step."""
     config = model.config
     if config.model_type not in PLAIN_VITS:
+        if side != (own := _fixed_size(config) or side) and _has_positions(model):
+            raise FmflError(f"model.resolution is {side}, but this model takes only {own}.")
         return
     if side % config.patch_size:
         raise FmflError(
@@ -143,6 +145,15 @@ def set_resolution(model: Any, side: int) -> None:
     embeddings.position_embeddings = nn.Parameter(resized.contiguous(), requires_grad=False)
     embeddings.image_size = patches.image_size = (side, side)
     patches.num_patches, config.image_size = count, side
+
+
+def _fixed_size(config: Any) -> int | None:
+    size = getattr(getattr(config, "vision_config", config), "image_size", None)
+    return size if isinstance(size, int) else None
+
+
+def _has_positions(model: nn.Module) -> bool:
+    return any("pos" in name for name, _ in model.named_parameters())
 
 
 def enlarge(images: Tensor, side: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where each of an adapter's tensors lies in its flat vector, and the arithmetic on such vectors."""
+"""Where each of an adapter's tensors lies in its flat vector."""
 
 import math
 from collections.abc import Mapping

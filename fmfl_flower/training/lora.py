@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fmfl_flower.training.fused import linear_plus_product
 from fmfl_flower.training.layout import LORA_A, LORA_B, Layout
 
 Dense = nn.Linear | Conv1D
@@ -34,11 +35,14 @@ class SiloLayer(nn.Module):
 class DenseLora(SiloLayer):
     """y = Wx + BAx"""
 
+    base: Dense
+
     def forward(self, x: Tensor) -> Tensor:
         a, b = self.tensors
-        y = self.base(x)
-        low = torch.bmm(x.reshape(len(a), -1, x.shape[-1]), a.mT)
-        return torch.baddbmm(y.reshape(len(a), -1, y.shape[-1]), low, b.mT).view(y.shape)
+        weight = self.base.weight.T if isinstance(self.base, Conv1D) else self.base.weight
+        rows = x.reshape(len(a), -1, x.shape[-1])
+        y = linear_plus_product(rows, weight, self.base.bias, torch.bmm(rows, a.mT), b)
+        return y.view(*x.shape[:-1], -1)
 
 
 class ConvLora(SiloLayer):

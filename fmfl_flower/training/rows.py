@@ -23,10 +23,14 @@ class Rows:
     """Each row's place in the task's classes. None if the task has no classes."""
 
     @classmethod
-    def of(cls, inputs: Sequence[Any], labels: ArrayLike | None = None) -> Self:
+    def of(
+        cls, inputs: Sequence[Any], labels: ArrayLike | None = None, *, places: Sequence[str] = ()
+    ) -> Self:
         """Wrap inputs that are already in memory."""
         return cls(
-            lambda indices: [(f"example {index + 1}", inputs[index]) for index in indices],
+            lambda indices: [
+                (places[n] if places else f"example {n + 1}", inputs[n]) for n in indices
+            ],
             np.arange(len(inputs)),
             None if labels is None else np.asarray(labels, np.int64),
         )

@@ -27,7 +27,12 @@ class Card(Frozen):
 
 
 def write_adapter(
-    folder: Path, tensors: Mapping[str, Vector], card: Card, *, head: Sequence[str]
+    folder: Path,
+    tensors: Mapping[str, Vector],
+    card: Card,
+    *,
+    head: Sequence[str],
+    architecture: type,
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     named = {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
@@ -40,6 +45,11 @@ def write_adapter(
         "target_modules": [name.removesuffix(LORA_A) for name in tensors if name.endswith(LORA_A)],
         "modules_to_save": list(head) or None,
         "inference_mode": True,
+        "task_type": None if head else "CAUSAL_LM",
+        "auto_mapping": {
+            "parent_library": "transformers",
+            "base_model_class": architecture.__name__,
+        },
     }
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
     (folder / CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
@@ -57,6 +67,7 @@ def find_adapter(folder: Path) -> tuple[Path, Card]:
 
 
 def read_tensors(adapter: Path) -> dict[str, Vector]:
+    """By the names of `Layout`."""
     try:
         tensors = load_file(adapter / WEIGHTS)
     except SafetensorError as error:

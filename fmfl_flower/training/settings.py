@@ -74,6 +74,10 @@ class ModelSettings(Frozen):
         description="Text is cut to this many tokens, or to fewer if the model takes fewer.",
     )
 
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
 
 class TrainSettings(Frozen):
     optimiser: Literal["adamw", "sgd"] = Field(

@@ -30,7 +30,7 @@ class Shard:
 
 
 def joined(blocks: Iterable[NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]:
-    """Lay blocks end to end. A large result is mapped from a nameless file, so it may exceed RAM."""
+    """Lay blocks end to end. A large result stays on disk, in a file without a name."""
     with tempfile.SpooledTemporaryFile(max_size=BYTES_IN_MEMORY) as file:
         for block in blocks:
             file.write(block.astype(dtype, copy=False).tobytes())

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -12,8 +13,6 @@ UNMASKED = "fmfl_unmasked"
 # For architectures whose head reads only the first token: the parts of a block that come after
 # attention and treat each token alone.
 AFTER_ATTENTION = {
-    "vit": ("attention.o_proj", "mlp"),
-    "deit": ("attention.o_proj", "mlp"),
     "bert": ("attention.output.dense", "intermediate"),
     "roberta": ("attention.output.dense", "intermediate"),
     "xlm-roberta": ("attention.output.dense", "intermediate"),
@@ -51,7 +50,34 @@ class FirstTokenOnly(nn.Module):
         return self.inner(hidden[:, :1])
 
 
+class LastVitBlock(GradientCheckpointingLayer):
+    """Computes the class token alone. The other tokens serve only as its keys and values."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.attention, self.mlp = block.attention, block.mlp
+        self.before, self.after = block.layernorm_before, block.layernorm_after
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        attention, normed = self.attention, self.before(hidden)
+        query, key, value = (
+            part.unflatten(2, (-1, attention.head_dim))
+            for part in (
+                attention.q_proj(normed[:, :1]),
+                attention.k_proj(normed),
+                attention.v_proj(normed),
+            )
+        )
+        # With one query, plain sums are faster than the attention kernels.
+        scores = (query * key).sum(dim=3, keepdim=True, dtype=torch.float32) * attention.scaling
+        mixed = (scores.softmax(dim=1).to(value.dtype) * value).sum(dim=1, keepdim=True)
+        first = hidden[:, :1] + attention.o_proj(mixed.flatten(2))
+        return first + self.mlp(self.after(first))
+
+
 def skip_unread_tokens(model: Any) -> None:
+    if model.config.model_type == "vit":
+        model.vit.layers[-1] = LastVitBlock(model.vit.layers[-1])
     for name in AFTER_ATTENTION.get(model.config.model_type, ()):
         last = blocks_of(model)[-1]
         last.set_submodule(name, FirstTokenOnly(last.get_submodule(name)))

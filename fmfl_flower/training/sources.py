@@ -35,7 +35,7 @@ class Table:
     name: str
     data: datasets.Dataset
     folder: Path | None
-    """What the image paths in it are relative to. None on the hub, where they are not followed."""
+    """What the image paths in it are relative to. None on the hub, whose text is never a path."""
 
     @property
     def columns(self) -> list[str]:
@@ -81,6 +81,10 @@ def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
 def _open_folder(folder: Path, known: Collection[str]) -> tuple[list[Table], list[Table]]:
     files = files_under(folder, (*TABLE_SUFFIXES, *pictures.SUFFIXES))
     tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
+    if len(tables) < len(files):
+        # Beside images, JSON is some tool's notes, while any other table lists the images.
+        tables = [table for table in tables if table.suffix.lower() != ".json"]
+        files = [file for file in files if file.suffix.lower() != ".json"]
     if not files:
         raise FmflError(f"{folder} holds no images and no CSV, JSON Lines or Parquet files.")
     splits: dict[str, list[Path]] = {}

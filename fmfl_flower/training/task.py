@@ -6,6 +6,12 @@ from fmfl_flower.frozen import Frozen
 
 Kind = Literal["image-classification", "text-classification", "instruction-tuning"]
 
+DEFAULT_MODELS: dict[Kind, str] = {
+    "image-classification": "facebook/dinov2-small",
+    "text-classification": "sentence-transformers/all-MiniLM-L6-v2",
+    "instruction-tuning": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+
 
 class TaskSpec(Frozen):
     """The facts about the data that shape the model, so that all parties build the same one."""

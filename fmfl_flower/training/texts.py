@@ -3,6 +3,8 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,7 @@ class TextObjective(Objective):
         positions = getattr(model.config, "max_position_embeddings", None) or 0
         limits = settings.max_length, tokenizer.model_max_length, positions
         self.limit = min(limit for limit in limits if limit > 0)
-        tokenizer.model_max_length, tokenizer.padding_side = self.limit, "right"
+        tokenizer.padding_side = "right"
         self.tokenizer = tokenizer
         self.settings = settings.model_copy(update={"max_length": self.limit})
 
@@ -96,6 +98,10 @@ class TextClassification(TextObjective):
     # compiler to catch up with that.
     compiles = False
 
+    def __init__(self, model: Any, settings: ModelSettings, task: TaskSpec) -> None:
+        super().__init__(model, settings, task)
+        self.tokenizer.model_max_length = self.limit
+
     def tokenise(self, examples: list[Example]) -> list[Encoded]:
         texts = [text for _, text in examples]
         whole = self.tokenizer(texts, verbose=False)["input_ids"]
@@ -126,6 +132,8 @@ class InstructionTuning(TextObjective):
         super().__init__(model, settings, task)
         if not getattr(model.config, "is_decoder", True):
             raise FmflError(f"Instruction tuning needs a causal model, and {settings.name} is not.")
+        if not self.tokenizer.is_fast:
+            raise FmflError(f"{settings.name} needs a tokenizer.json for instruction tuning.")
         self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_CHAT
 
     def tokenise(self, examples: list[Example]) -> list[Encoded]:
@@ -137,18 +145,29 @@ class InstructionTuning(TextObjective):
                 messages[:turns], tokenize=False, add_generation_prompt=opening
             )
 
-        answers = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+        def span(turn: int) -> tuple[int, int]:
+            start = sum(takewhile(bool, map(eq, text, render(turn, opening=True))))
+            if text.startswith(whole := render(turn + 1)):
+                return start, len(whole)
+            # Some templates write a turn differently once it is no longer the last.
+            answer = messages[turn]["content"]
+            return start, text.find(answer, start) + len(answer) + 1
+
         try:
             text = render(len(messages))
-            spans = [(len(render(at, opening=True)), len(render(at + 1))) for at in answers if at]
+            spans = [
+                span(at) for at in range(1, len(messages)) if messages[at]["role"] == "assistant"
+            ]
         except TemplateError as error:
             raise FmflError(f"{where}: the model's chat template refuses it: {error}") from None
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         tokens = [
-            token if any(start < end <= stop for start, stop in spans) else ~token
-            for token, (_, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+            token if any(end > start and begin < stop for start, stop in spans) else ~token
+            for token, (begin, end) in zip(
+                encoded["input_ids"], encoded["offset_mapping"], strict=True
+            )
         ]
         first = next((place for place, token in enumerate(tokens) if token >= 0), None)
         if first is None:

@@ -2,9 +2,10 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,10 +24,10 @@ from fmfl_flower.training.objective import IGNORED, Batch, Objective, Pick
 from fmfl_flower.training.rows import Rows
 from fmfl_flower.training.settings import ModelSettings, TrainSettings
 from fmfl_flower.training.shard import Shard
-from fmfl_flower.training.task import TaskSpec
+from fmfl_flower.training.task import DEFAULT_MODELS, Kind, TaskSpec
 from fmfl_flower.training.texts import InstructionTuning, TextClassification
 
-OBJECTIVES = {
+OBJECTIVES: dict[Kind, Callable[[Any, ModelSettings, TaskSpec], Objective]] = {
     "image-classification": ImageClassification,
     "text-classification": TextClassification,
     "instruction-tuning": InstructionTuning,
@@ -52,8 +53,8 @@ class Trainer:
         self, model: ModelSettings, train: TrainSettings, task: TaskSpec, *, rounds: int = 1
     ) -> None:
         self.task, self._rounds = task, rounds
-        self.device = _choose_device(train.device)
-        name = model.name or backbone.DEFAULT_MODELS[task.kind]
+        self.device = choose_device(train.device)
+        name = model.name or DEFAULT_MODELS[task.kind]
         if Path(name).expanduser().is_dir():
             name = str(Path(name).expanduser().resolve())
         model = model.model_copy(update={"name": name, "alpha": model.alpha or float(model.rank)})
@@ -64,7 +65,7 @@ class Trainer:
         frozen, self._head = backbone.load_model(
             name, task, torch.bfloat16 if fast else torch.float32
         )
-        self._objective: Objective = OBJECTIVES[task.kind](frozen.to(self.device), model, task)
+        self._objective = OBJECTIVES[task.kind](frozen.to(self.device), model, task)
         self.model_settings = self._objective.settings
         self._outputs = len(task.classes) or len(frozen.get_output_embeddings().weight)
         shared = SharedModel(
@@ -72,7 +73,7 @@ class Trainer:
             targets=backbone.find_targets(frozen, model.targets, self._head),
             head=self._head,
             rank=model.rank,
-            scale=(model.alpha or model.rank) / model.rank,
+            scale=model.scale,
         )
         self.layout = shared.layout
         self._objective.take_shortcuts()
@@ -177,7 +178,8 @@ class Trainer:
     def save(self, adapter: Vector, folder: Path | str) -> None:
         """Write a folder that plain PEFT loads, with the head, class names and preprocessing."""
         card = saving.Card(task=self.task, model=self.model_settings)
-        saving.write_adapter(Path(folder), self.layout.unpack(adapter), card, head=self._head)
+        tensors, kind = self.layout.unpack(adapter), type(self._objective.model)
+        saving.write_adapter(Path(folder), tensors, card, head=self._head, architecture=kind)
         self._objective.save_preprocessor(Path(folder))
 
     def _sweep(
@@ -227,7 +229,7 @@ class Trainer:
                 ) from error
 
 
-def _choose_device(wanted: str | None) -> torch.device:
+def choose_device(wanted: str | None) -> torch.device:
     device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise FmflError(f"train.device is {wanted!r}, but there is no such GPU here.")
