@@ -1,0 +1,71 @@
+"""The ServerApp of a deployment."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fmfl_flower.app.display import describe
+from fmfl_flower.app.scoring import examples_a_round, validation_size
+from fmfl_flower.app.server import load_trainer, serve
+from fmfl_flower.deploy.grid import PromptGrid, await_silos
+from fmfl_flower.deploy.link import ROSTER
+from fmfl_flower.deploy.roster import Roster
+from fmfl_flower.deploy.runs import enrol, on_record, standings_before
+from fmfl_flower.settings import settings_from_run_config
+
+app = ServerApp()
+
+
+@app.main()
+def main(flower_grid: Grid, context: Context) -> None:
+    import numpy as np
+
+    from fmfl_flower.training.corpus import load_corpus
+
+    logging.getLogger("flwr").setLevel(logging.WARNING)
+    config: Any = context.run_config
+    grid: Any = PromptGrid(flower_grid)
+    settings, out = settings_from_run_config(config), Path(config["out"])
+    standings = standings_before(out)
+    enrolments = enrol(Roster.read(ROSTER), standings) | on_record(out)
+
+    def names(grid: Grid) -> dict[int, str]:
+        connected = await_silos(grid, (), patience=0)
+        for name, enrolment in enrol(Roster.read(ROSTER), standings).items():
+            enrolments.setdefault(name, enrolment)  # it was added in mid-run
+        return connected
+
+    corpus = load_corpus(settings.validation_data)
+    task, rng = corpus.task, np.random.default_rng(settings.seed)
+    rows = sum(each.size or len(corpus.train) for each in enrolments.values())
+    examples = examples_a_round(settings, silos=len(enrolments), rows=rows)
+    size = validation_size(settings, task, examples=examples)
+    order = rng.permutation(len(corpus.train))
+    validation = corpus.train.select(np.sort(order[:size]))
+    # Updates are not judged on the rest, so it gives an unbiased figure for the report.
+    rest = order[size : size + settings.validation.test_size]
+    test = corpus.train.select(np.sort(rest)) if len(rest) >= size else None
+    trainer = load_trainer(settings, task)
+
+    members = Roster.read(ROSTER).silos
+    print(f"Waiting for {', '.join(members)}", flush=True)
+    await_silos(grid, members, patience=config["wait"])
+    serve(
+        grid,
+        settings,
+        out,
+        trainer=trainer,
+        task=task,
+        validation=validation,
+        test=test,
+        names=names,
+        enrolments=enrolments,
+        timeout=config["timeout"],
+        on_round=lambda r: print(f"Round {r.round}/{settings.rounds}: {describe(r)}", flush=True),
+        resume=config["resume"],
+        seed=None,
+        standing_orders=False,
+    )
