@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test lint drill benchmarks
+.PHONY: install demo test lint drill benchmarks image deploy-drills
 
 install: $(READY)
 
@@ -28,3 +28,10 @@ drill: $(READY)
 
 benchmarks: $(READY)
 	$(BIN)/python -m benchmarks
+
+# Where no registry can be reached: make image FMFL_BASE=local
+image: $(READY)
+	$(BIN)/fmfl deploy image
+
+deploy-drills: image
+	$(BIN)/python -m pytest tests/deploy/drills.py

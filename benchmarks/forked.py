@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 from typing import NamedTuple
@@ -54,5 +55,7 @@ def _main(arguments: list[str], environment: dict[str, str], log: str) -> None:
     sink = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(sink, 1)
     os.dup2(sink, 2)
+    # A shell's background job inherits "ignore", where a terminal's gets Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = ["fmfl", *arguments]
     cli.main()

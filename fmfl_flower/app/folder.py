@@ -1,9 +1,9 @@
 """A run's folder: choosing one, and the state kept beside the ledger for resuming."""
 
 import os
+import secrets
 from collections.abc import Mapping
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +20,8 @@ def choose_folder(out: str | Path | None, *, resume: bool) -> Path:
     if not out:
         if resume:
             raise FmflError("say which run to resume, with --out FOLDER")
-        stem = Path("runs", datetime.now().strftime("%Y%m%d-%H%M%S")).absolute()
-        names = (Path(f"{stem}-{number}") if number > 1 else stem for number in count(1))
-        return next(folder for folder in names if not folder.exists())
+        # The suffix keeps apart runs that are started in the same second.
+        out = Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
     folder = Path(out).expanduser().absolute()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir():

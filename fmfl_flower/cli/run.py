@@ -2,6 +2,7 @@
 
 import logging
 import re
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -61,6 +62,7 @@ def run(
     from fmfl_flower.simulation.local import run_local
 
     logging.getLogger("flwr").setLevel(logging.WARNING)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # tidy up as after Ctrl-C
     try:
         with _progress(settings.rounds) as note:
             if engine is Engine.FLOWER:

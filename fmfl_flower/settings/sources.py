@@ -49,6 +49,8 @@ def load_settings(source: str | Path | None = None, overrides: Sequence[str] = (
     """
     file = _locate(str(source or DEFAULT_PRESET))
     base = anchored(read_toml(file), file.parent)
+    if not base:
+        raise FmflError(f"{file} holds no settings")
     changes = anchored(parse_overrides(overrides), Path.cwd())
     data = changes.get("data")
     names_silos = isinstance(data, dict) and data.keys() & {"silos", "silo_column"}

@@ -33,12 +33,13 @@ def main(grid: Grid, context: Context) -> None:
     settings = settings_from_run_config(config)
     resume = config.get("resume") is True
     folder = choose_folder(str(config.get("out", "")), resume=resume)
+    server_has = _has_gpu()  # torch loads while Ray starts
     answers = _wait_for_all(grid)
     if settings.silos not in (None, len(answers)):
         _say(f"There is one silo for each of Flower's {len(answers)} nodes, not {settings.silos}")
     settings = _for_nodes(settings, len(answers))
     silos_have = any(answer["gpu"] for answer in answers)
-    settings = on_silos_device(settings, server_has=_has_gpu(), silos_have=silos_have)
+    settings = on_silos_device(settings, server_has=server_has, silos_have=silos_have)
     cohort = assemble(settings)
     _say(str(cohort))
     summary = direct(

@@ -9,6 +9,7 @@ import os
 import site
 import socket
 import subprocess
+import sys
 import sysconfig
 import tempfile
 import time
@@ -25,6 +26,14 @@ from fmfl_flower.privacy import NO_CALLS_HOME
 
 START_TIMEOUT_SECONDS = 120
 STOP_TIMEOUT_SECONDS = 5
+# Flower's own SuperLink, tied to its parent as its workers are to it: a kill of ours ends them all.
+SUPERLINK = """
+import os
+from flwr.supercore.app_utils import start_parent_process_monitor
+from flwr.superlink.cli import flower_superlink
+start_parent_process_monitor(os.getppid())
+flower_superlink()
+"""
 
 
 @dataclass(frozen=True)
@@ -102,10 +111,11 @@ def sandbox(folder: Path | None = None) -> Iterator[Sandbox]:
         env = private_environment(Path(scratch))
         port = env["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"]
         log = Path(scratch, "superlink.log")
-        addresses = [f"--port={port}", f"--control-api-address=127.0.0.1:{free_port()}"]
+        control = f"--control-api-address=127.0.0.1:{free_port()}"
+        addresses = ["--host=127.0.0.1", f"--port={port}", control]
         with log.open("w") as sink:
             link = psutil.Popen(
-                ["flower-superlink", "--insecure", "--simulation", "--host=127.0.0.1", *addresses],
+                [sys.executable, "-c", SUPERLINK, "--insecure", "--simulation", *addresses],
                 env=env,
                 cwd=folder,
                 stdout=sink,

@@ -2,8 +2,7 @@
 
 import subprocess
 import sys
-import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,37 +14,37 @@ from fmfl_flower.ledger.summary import summarise
 from fmfl_flower.simulation import flower_apps
 from fmfl_flower.simulation.flower_engine import run_on_flower
 from fmfl_flower.simulation.local import run_local
-from fmfl_flower.simulation.sandbox import end_tree, free_port, private_environment
+from fmfl_flower.simulation.sandbox import end_tree, private_environment
 
 ROOT = Path(__file__).parents[2]
-WAIT_FOR_TWO_NODES = """
-import time, ray
-ray.init()
-while len(ray.nodes()) < 2:
-    time.sleep(0.2)
-"""
-NODES_WITH_ACTORS = """
+# Prints the cluster's address, waits for a line, and prints how many nodes have held an actor.
+TWO_RAY_NODES = """
 import ray
-ray.init()
-print(len({actor["Address"]["NodeID"] for actor in ray._private.state.actors().values()}))
-"""
+from ray.cluster_utils import Cluster
+cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+cluster.add_node(num_cpus=1)
+print(cluster.address, flush=True)
+input()
+ray.init(cluster.address)
+print(len({actor["Address"]["NodeID"] for actor in ray._private.state.actors().values()}), flush=True)
+input()
+"""  # noqa: E501
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    """Two Ray nodes of one core each, on loopback. Yields the environment that reaches them."""
-    (tmp_path / "home").mkdir()
-    port = free_port()
-    env = private_environment(tmp_path / "home") | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
-    node = ["ray", "start", "--block", "--num-cpus=1", "--node-ip-address=127.0.0.1"]
-    with ExitStack() as stack:
-        # Ray's sockets need a shorter path than pytest's.
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={scratch}"]
-        for role in (head, [f"--address=127.0.0.1:{port}"]):
-            stack.callback(end_tree, psutil.Popen([*node, *role], env=env))
-        subprocess.run([sys.executable, "-c", WAIT_FOR_TWO_NODES], env=env, check=True, timeout=300)
-        yield env
+def cluster(tmp_path_factory, monkeypatch):
+    """Two Ray nodes of one core each, on loopback, at $RAY_ADDRESS."""
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    env = private_environment(tmp_path_factory.mktemp("home"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    nodes = psutil.Popen([sys.executable, "-c", TWO_RAY_NODES], env=env, **pipes)
+    try:
+        address = nodes.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        yield nodes
+    finally:
+        end_tree(nodes)
 
 
 def test_flwr_run_gives_each_of_ten_nodes_a_silo(flower, small_job, tmp_path):
@@ -61,13 +60,11 @@ def test_flwr_run_gives_each_of_ten_nodes_a_silo(flower, small_job, tmp_path):
 
 
 def test_a_ray_cluster_takes_up_a_local_run_and_ends_as_the_local_engine_does(
-    cluster, small, tmp_path, monkeypatch
+    cluster, small, tmp_path
 ):
     job = ["silos=4", "cheaters={replay=0.25}", "participation.budget=40"]
     run_local(small(*job, "rounds=6"), tmp_path / "local")
     run_local(small(*job, "rounds=2"), tmp_path / "flower")
-    for name in ("RAY_ADDRESS", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
-        monkeypatch.setenv(name, cluster[name])
     run_on_flower(small(*job, "rounds=6"), tmp_path / "flower", resume=True)
 
     def books(folder):
@@ -76,8 +73,8 @@ def test_a_ray_cluster_takes_up_a_local_run_and_ends_as_the_local_engine_does(
 
     assert books(tmp_path / "flower") == books(tmp_path / "local")
     assert summarise(tmp_path / "flower").loss == pytest.approx(summarise(tmp_path / "local").loss)
-    used = subprocess.check_output([sys.executable, "-c", NODES_WITH_ACTORS], env=cluster)
-    assert int(used) == 2
+    print(file=cluster.stdin, flush=True)
+    assert int(cluster.stdout.readline()) == 2
 
 
 def test_a_failed_run_exits_non_zero_and_leaves_no_process(small_options, tmp_path):

@@ -94,6 +94,7 @@ def test_a_wrong_setting_is_refused_with_what_would_do(override, message):
         ('[data]\npath = "C:\\Users\\data.csv"', "backslashes"),
         ("[train]\nsteps = 2\nrounds = 3", "train.rounds is not a setting. Did you mean rounds?"),
         ("rounds = 3".encode("utf-16"), "Save it as UTF-8"),
+        ("", "holds no settings"),
         ("#" * 2**21, "too large"),
     ],
     ids=lambda value: str(value)[:20],
