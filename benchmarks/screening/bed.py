@@ -14,8 +14,9 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
+from benchmarks.screening.tally import tally
 from fmfl_flower import IncentiveStrategy, Validation, participation_mod
-from fmfl_flower.simulation.behaviours import BEHAVIOURS, behaviour_mod
+from fmfl_flower.simulation.behaviours import behaviour_mod
 from fmfl_flower.simulation.grid import LocalGrid
 
 WIDTH = 64
@@ -96,7 +97,7 @@ class Bed:
         self.start = rng.normal(0, 0.01, (self.x.shape[1], self.classes)).astype(np.float32)
         self.steps_taken = np.zeros(scenario.silos)
         self.calls = np.zeros(scenario.silos, dtype=int)
-        self.rounds = []
+        self.rounds, self.models = [], [self.start]
 
     def _split(self, rows, rng):
         scenario = self.scenario
@@ -166,16 +167,22 @@ class Bed:
 
     def run(self, mechanism=None, participation=None, **options):
         """Run the federation under a mechanism. Its rounds collect in `self.rounds`."""
+
+        def note(entry):
+            self.rounds.append(entry)
+            self.models.append(strategy.federation.model["0"])
+
         strategy = IncentiveStrategy(
             FedAvg(fraction_train=self.scenario.sampled, fraction_evaluate=0),
             self.validation() if self.scenario.validation else None,
             mechanism,
             seed=self.scenario.seed,
             names=lambda grid: dict(zip(grid.get_node_ids(), self.names, strict=True)),
-            on_round=self.rounds.append,
+            on_round=note,
             **options,
         )
         self.run_strategy(strategy, participation=participation)
+        self.delivered_to = strategy.federation.entitled()
         return self
 
     def run_strategy(self, strategy, silos=None, participation=None):
@@ -193,8 +200,8 @@ class Bed:
         """Return one silo's line in each round."""
         return [entry.lines[silo] for entry in self.rounds]
 
-    def silos_that(self, *, cheat):
-        return [i for i, name in enumerate(self.behaviours) if BEHAVIOURS[name].cheats == cheat]
+    def tally(self):
+        return tally(self.rounds, dict(zip(self.names, self.behaviours, strict=True)))
 
 
 logging.getLogger("flwr").setLevel(logging.ERROR)

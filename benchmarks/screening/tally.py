@@ -1,22 +1,25 @@
 """Counting what became of the honest silos and the cheaters."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from fmfl_flower.ledger.records import Event, Status
+from fmfl_flower.simulation.behaviours import BEHAVIOURS
 
 
-def tally(bed):
-    """Return a finished run's counts, which add up across runs."""
-    counts = Counter(runs=1)
-    for silo in bed.silos_that(cheat=True):
-        out = bed.lines(silo)[-1].status is Status.SUSPENDED
-        counts.update(
-            {"cheaters": 1, "cheaters out": out, f"missed {bed.behaviours[silo]}": not out}
-        )
-    for silo in bed.silos_that(cheat=False):
-        lines = bed.lines(silo)
-        counts.update({"honest": 1, "honest kept": lines[-1].status is Status.ACTIVE})
-        if bed.behaviours[silo] == "reformer":
+def tally(rounds, behaviours):
+    """Return a finished run's counts, which add up across runs. `behaviours` is by silo."""
+    counts, stories = Counter(runs=1), defaultdict(list)
+    for entry in rounds:
+        for line in entry.lines:
+            stories[line.silo].append(line)
+    for silo, lines in stories.items():
+        behaviour, status = behaviours[silo], lines[-1].status
+        if BEHAVIOURS[behaviour].cheats:
+            out = status is Status.SUSPENDED
+            counts.update({"cheaters": 1, "cheaters out": out, f"missed {behaviour}": not out})
+            continue
+        counts.update({"honest": 1, "honest kept": status is Status.ACTIVE})
+        if behaviour == "reformer":
             continue
         counts["ever suspended"] += any(line.status is Status.SUSPENDED for line in lines)
         for line in lines:
@@ -26,3 +29,27 @@ def tally(bed):
             counts["updates"] += "length" in line.figures
             counts.update(key for key in line.figures if key.startswith(("failed.", "raised.")))
     return counts
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+def print_screening(totals):
+    rows = [
+        (
+            name,
+            counts["runs"],
+            f"{counts['honest kept']} of {counts['honest']}",
+            counts["ever suspended"],
+            f"{counts['cheaters out']} of {counts['cheaters']}",
+            f"{counts['audits'] / counts['turns']:.1%}",
+            ", ".join(
+                f"{n} {key[7:]}" for key, n in counts.items() if key.startswith("missed") and n
+            ),
+        )
+        for name, counts in totals.items()
+    ]
+    header = ["Runs", "Honest kept", "Ever suspended", "Cheaters out", "Audits", "Missed"]
+    print_table(["Scenario", *header], rows)

@@ -44,6 +44,7 @@ class Federation:
         self.setup = setup
         self.present = present
         self.mechanism = setup.mechanism or Verified()
+        self.mechanism.start_run()
         self.gated = self.mechanism.gated and not setup.observe
         self.memory = Memory()
         self.ledger = Ledger(setup.out, resume=setup.resume)
@@ -166,17 +167,18 @@ class Federation:
         if self.setup.on_round:
             self.setup.on_round(entry)
 
-    def finish(self) -> dict[str, Notice]:
-        """Close the run, and return each silo's last notice.
-
-        The final model goes to the paid-up silos in good standing; the others get their receipt.
-        """
-        completed = self.memory.completed
-        entitled = [
+    def entitled(self) -> list[str]:
+        """Return the silos to which the final model is due: paid up, and in good standing."""
+        return [
             name
             for name, account in sorted(self.accounts.items())
-            if not self.gated or account.deserves_final_model(completed)
+            if not self.gated or account.deserves_final_model(self.memory.completed)
         ]
+
+    def finish(self) -> dict[str, Notice]:
+        """Close the run, and return each silo's last notice, with its receipt."""
+        completed = self.memory.completed
+        entitled = self.entitled()
         reason = f"reached the last round, {completed}"
         if self.early_end and completed != self.planned_rounds:
             reason = self.early_end

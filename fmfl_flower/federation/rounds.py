@@ -1,5 +1,6 @@
 """One round: screen and offer, then check and review, then settle."""
 
+import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -218,6 +219,8 @@ class OpenRound:
             turn.claims = finite(reply.metrics, MOST_CLAIMS)
             vector = layout.difference(reply.model, self._sent(turn))
             update = Update(vector=vector, norm=length(vector), claims=turn.claims)
+            if not math.isfinite(update.norm):
+                continue  # only when observing, which lets a bad reply spoil the model
             # In round 1 the starting checkpoint is the current model.
             if turn.cargo is Cargo.CURRENT or self.number == 1:
                 live[name] = update

@@ -85,6 +85,13 @@ class Mechanism:
         declared = get_type_hints(type(self))
         self.terms = declared["terms"](**terms)
         self.state = declared["state"]()
+        self._used = False
+
+    def start_run(self) -> None:
+        """Forget an earlier run, so that one object can serve several in turn."""
+        if self._used:
+            self.state = type(self.state)()
+        self._used = True
 
     def screen(
         self, round_number: int, silos: Sequence[Silo], rng: np.random.Generator

@@ -9,6 +9,7 @@ from fmfl_flower.mechanism.evidence import Referee, Vector
 
 # An update that only raises some classes for every input says nothing about which inputs they are.
 LEAST_DETAIL = 0.05
+SPREAD_OF_ONE_EXAMPLE = 0.5  # a silo's few examples may be unlike their classes
 PROBE = 0.5
 
 
@@ -19,7 +20,7 @@ class Alignment:
     gain: float  # how much it teaches, in no particular unit
 
 
-def alignment(referee: Referee, update: Vector) -> Alignment | None:
+def alignment(referee: Referee, update: Vector, *, size: float) -> Alignment | None:
     """Measure an update on the validation data. None means that they cannot tell.
 
     The change in each class's logit is correlated with membership of each class. The score is the
@@ -38,28 +39,40 @@ def alignment(referee: Referee, update: Vector) -> Alignment | None:
     energy = float(np.sum(change**2))
     if not energy:
         return Alignment(score=0.0, error=0.0, gain=0.0)
-    examples, classes = change.shape
-    if examples * float(shift @ shift) > energy:
-        along_shift = float(np.sum((change @ shift) ** 2) / (shift @ shift))
-        if 1 - along_shift / energy < LEAST_DETAIL:
+    members = np.zeros(change.shape)
+    members[np.arange(len(change)), referee.labels] = 1
+    views = [change]
+    if len(change) * float(shift @ shift) > energy:
+        # A skewed silo raises its main class most on large inputs, whatever their class. Where
+        # that dominates, what it teaches shows in the rest.
+        detail = change - np.outer(change @ shift, shift) / (shift @ shift)
+        share = float(np.sum(detail**2)) / energy
+        if share < LEAST_DETAIL:
             return None
+        if share < 0.5:
+            views.append(detail)
+    matches = [match for view in views if (match := _match(view, members))]
+    if not matches:
+        return None
+    score, error = max(matches)
+    return Alignment(
+        score=score,
+        error=math.hypot(error, SPREAD_OF_ONE_EXAMPLE / math.sqrt(size)),
+        gain=float(np.sum(members * change)) / len(change),
+    )
 
-    members = np.zeros((examples, classes))
-    members[np.arange(examples), referee.labels] = 1
-    present = members.any(axis=0)
-    members -= members.mean(axis=0)
-    covariance = members.T @ change
-    match = covariance / np.maximum(np.linalg.norm(members, axis=0), 1e-12)[:, None]
-    moved = np.linalg.norm(change, axis=0) * present
+
+def _match(change: Vector, members: Vector) -> tuple[float, float] | None:
+    """Return the score and its error from the size of the validation data."""
+    centred = members - members.mean(axis=0)
+    match = centred.T @ change / np.maximum(np.linalg.norm(centred, axis=0), 1e-12)[:, None]
+    moved = np.linalg.norm(change, axis=0) * members.any(axis=0)
     strongest = float(moved @ np.abs(match).max(axis=0))
     # The classes that it mostly holds may be missing from the validation data.
-    if not strongest or float(moved @ moved) < energy / 2:
+    if not strongest or moved @ moved < np.sum(change**2) / 2:
         return None
-    return Alignment(
-        score=float(moved @ np.diag(match)) / strongest,
-        error=float(np.linalg.norm(moved**2)) / math.sqrt(examples) / strongest,
-        gain=float(np.trace(covariance)) / examples,
-    )
+    error = float(np.linalg.norm(moved**2)) / math.sqrt(len(change))
+    return float(moved @ np.diag(match)) / strongest, error / strongest
 
 
 def _by_loss(referee: Referee, update: Vector) -> Alignment:

@@ -42,7 +42,7 @@ def examine(
                 state.witnesses = [*others, witness][-WITNESSES_KEPT:]
 
     alignments = {
-        name: alignment(evidence.start, update.vector)
+        name: alignment(evidence.start, update.vector, size=evidence.silos[name].size or 1.0)
         for name, update in evidence.audits.items()
         if evidence.start and (name not in likeness or likeness[name].cosine < SAME_ANSWER)
     }

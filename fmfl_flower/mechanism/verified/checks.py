@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from fmfl_flower.mechanism.verified.alignment import Alignment
 
 # Chance that changes an update's length also turns it, so the tolerance grows with the turn.
-LEAST_CHANGE, MOST_CHANGE, CHANGE_PER_TURN = math.log(1.2), -math.log(0.7), 0.7
+LEAST_CHANGE, MOST_CHANGE, CHANGE_PER_TURN = math.log(1.25), -math.log(0.7), 0.7
 LEAST_SCATTER, MOST_SCATTER, MOST_JITTER = 0.02, 2, math.log(1.4)
 BOOST = 4
 LEAST_LIKENESS = 0.25
-LEAST_ALIGNMENT = 0.5
+LEAST_ALIGNMENT = 0.45
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 # Honest silos' first updates differ in length by about this much, in logarithms.
-USUAL_SPREAD = 0.2
+USUAL_SPREAD = 0.17
 PRIOR_WEIGHT = 3
 # A silo is held to be this many spreads short only by doing less, within these limits.
 SPREADS = 4
-SHORT_LIMITS = (0.35, 0.6)
+SHORT_LIMITS = (0.35, 0.55)
 
 
 def typical(values: Iterable[float], default: float = 0.0) -> float:
@@ -39,9 +39,11 @@ class Lengths:
         """Return the usual length at this size, and the share of it below which none is honest."""
         if not self._norms.size:
             return 0.0, SHORT_LIMITS[0]
-        peers = self._at(size).min(axis=0)
-        plausible = peers[np.abs(peers - typical(peers)) < -math.log(SHORT_LIMITS[1])]
-        squares = float(np.sum((plausible - plausible.mean()) ** 2))
+        at_size = self._at(size)
+        peers = at_size.min(axis=0)
+        alike = np.abs(peers - typical(peers)) < -math.log(SHORT_LIMITS[1])
+        plausible = peers[alike]
+        squares = plausible.size * float(at_size[:, alike].var(axis=1).min())
         spread = math.sqrt(
             (squares + PRIOR_WEIGHT * USUAL_SPREAD**2) / (plausible.size - 1 + PRIOR_WEIGHT)
         )
@@ -60,19 +62,21 @@ class Lengths:
         return math.exp(min(peers[3 * last // 4], peers[last // 2] + math.log(2)))
 
     def _at(self, size: float) -> np.ndarray:
-        """Return each silo's log length as if it had this size, for both ends of the slope."""
+        """Return each silo's log length as if it had this size, for each slope in the interval."""
         return self._norms + np.outer(self._slopes, math.log(size) - self._sizes)
 
 
 def _slope_interval(x: np.ndarray, y: np.ndarray, delta: float) -> np.ndarray:
     first, second = np.triu_indices(x.size, 1)
     runs, rises = x[first] - x[second], y[first] - y[second]
-    apart = runs != 0
+    # A difference that no slope from 0 to 1 comes near is cheating, and says nothing of size.
+    unexplained = np.abs(rises - runs / 2) - np.abs(runs / 2)
+    apart = (runs != 0) & (unexplained < -math.log(SHORT_LIMITS[1]))
     if not apart.any():
         return np.array([0.0, 1.0])
     # Sen's interval, from the variance of Kendall's τ. Silos close in size say little.
     margin = delta / 2 * math.sqrt(2 * (2 * x.size + 5) / (9 * x.size * (x.size - 1)))
-    levels = np.clip([0.5 - margin, 0.5 + margin], 0, 1)
+    levels = np.clip([0.5 - margin, 0.5, 0.5 + margin], 0.05, 0.95)
     slopes = rises[apart] / runs[apart]
     ends = np.quantile(slopes, levels, weights=runs[apart] ** 2, method="inverted_cdf")
     return np.clip(ends, 0, 1)

@@ -50,7 +50,7 @@ def contribution(dossier: Dossier, *, relative_cost: float, terms: VerifiedTerms
     if not terms.contribution:
         return ORDINARY
     benefit = (1 + math.tanh(dossier.benefit) / 2) / relative_cost
-    quality = dossier.quality.mean if dossier.quality.count else 1.0
+    quality = dossier.capability * (dossier.quality.mean if dossier.quality.count else 1.0)
     continuity = 1 / (1 + terms.decay * dossier.missed)
     return (
         ORDINARY

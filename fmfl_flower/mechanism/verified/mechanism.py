@@ -120,7 +120,7 @@ class Verified(Mechanism):
 
     def settle(self, step: Vector, cost: int) -> None:
         self.state.unrecovered += cost
-        if step.any() and self.state.sketch_seed is not None:
+        if 0 < np.linalg.norm(step) < np.inf and self.state.sketch_seed is not None:
             steps = [*self.state.recent_steps, sketch(step, self.state.sketch_seed)]
             self.state.recent_steps = steps[-STEPS_KEPT:]
 
@@ -179,7 +179,7 @@ class Verified(Mechanism):
             for name, update in evidence.live.items()
             if self.state.dossier(name).stage is Stage.TRUSTED and update.norm > evidence.rounding
         }
-        sizes = {name: evidence.silos[name].size or 1.0 for name in norms}
+        sizes = {name: evidence.silos[name].weight or 1.0 for name in norms}
         lengths = Lengths(norms, sizes, self.terms.delta)
         scales = dict.fromkeys(evidence.live, 0.0)
         for name, norm in norms.items():
@@ -202,7 +202,7 @@ class Verified(Mechanism):
         readings = read(evidence, sketches, benefits, self.state, delta=self.terms.delta)
         for name in sorted(readings.keys() | (evidence.malformed.keys() & evidence.bought.keys())):
             dossier, reading = self.state.dossier(name), readings.get(name)
-            credit(dossier, reading)
+            credit(dossier, reading if scales.get(name) else None)
             raised = [s.name for s in SIGNALS if s.raised(reading)] if reading else ["stale"]
             findings[name] |= reading.figures() if reading else {}
             if self.terms.prescreening and dossier.stage is Stage.TRUSTED:
