@@ -99,9 +99,9 @@ def measure(case: Case, folder: Path, *, repeats: int) -> str:
         for job in jobs(0)
     ]
     exact, usual = plain.train(start, batches[0]), plain.train(start, batches[0], bf16=bf16)
-    # Text has many shapes, and the first meeting with each is slow. Images have one.
+    # The best pass counts: text has many shapes, and the first meeting with each is slow.
     passes = 1 if case.kind == "image-classification" and case.silos > 10 else repeats
-    theirs = statistics.median(
+    theirs = min(
         timed(lambda: [plain.train(start, silo, bf16=bf16) for silo in batches])[0]
         for _ in range(passes)
     )

@@ -20,6 +20,8 @@ AUTO_CLASSES: dict[Kind, str] = {
     "text-classification": "AutoModelForSequenceClassification",
     "instruction-tuning": "AutoModelForCausalLM",
 }
+# BERT's pooler was trained for another purpose, and left frozen it starves the classifier.
+POOLER = "pooler.dense"
 QUERY_AND_VALUE = {
     *("q_proj", "v_proj", "query", "value", "q_lin", "v_lin", "query_proj", "value_proj", "q", "v"),
     # Where query, key and value are one layer.
@@ -50,7 +52,7 @@ def loading(name: str) -> Iterator[None]:
 def load_model(name: str, task: TaskSpec, dtype: torch.dtype) -> tuple[Any, list[str]]:
     """Return the frozen model and the names of its head's layers, with the last one last.
 
-    The head is the layer that gives the classes, with any other that the checkpoint lacks.
+    The head is the layer that gives the classes, any pooler, and any that the checkpoint lacks.
     The model stays in evaluation mode: no dropout, and batch norm keeps its statistics.
     """
     if Path(name, "adapter_config.json").is_file():
@@ -79,7 +81,9 @@ def load_model(name: str, task: TaskSpec, dtype: torch.dtype) -> tuple[Any, list
     head: list[str] = []
     if task.classes:
         linear = [key for key, layer in model.named_modules() if isinstance(layer, nn.Linear)]
-        head = [key for key in linear[:-1] if f"{key}.weight" in lacking] + linear[-1:]
+        # PEFT finds a head by the ending of its name, so `classifier` takes in `pre_classifier`.
+        endings = POOLER, linear[-1]
+        head = [key for key in linear if key.endswith(endings) or f"{key}.weight" in lacking]
     # Any other weight left to chance would differ from silo to silo. A norm's is constant.
     unset = [
         key

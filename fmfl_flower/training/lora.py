@@ -65,12 +65,16 @@ class ConvLora(SiloLayer):
 class HeadLayer(SiloLayer):
     """A linear layer that each silo trains in full, in fp32."""
 
+    def __init__(self, base: nn.Module, *, gives: torch.dtype) -> None:
+        super().__init__(base)
+        self._gives = gives
+
     def forward(self, x: Tensor) -> Tensor:
         weight, *bias = self.tensors
         y = torch.bmm(x.reshape(len(weight), -1, x.shape[-1]).float(), weight.mT)
         if bias:
             y = y + bias[0][:, None]
-        return y.view(*x.shape[:-1], -1).to(x.dtype)
+        return y.view(*x.shape[:-1], -1).to(self._gives)
 
 
 class SharedModel:
@@ -99,7 +103,9 @@ class SharedModel:
             base = model.get_submodule(name)
             shapes = {key: tuple(tensor.shape) for key, tensor in base.named_parameters(name)}
             head_shapes |= shapes
-            self._install(name, HeadLayer(base), list(shapes))
+            # Screening reads small changes in the logits, which 16 bits would round away.
+            gives = torch.float32 if name == head[-1] else self._dtype
+            self._install(name, HeadLayer(base, gives=gives), list(shapes))
         self.layout = Layout(a_shapes | b_shapes | head_shapes)
         self._sizes = self.layout.sizes
         self._count = len(targets)

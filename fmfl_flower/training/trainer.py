@@ -34,7 +34,7 @@ OBJECTIVES: dict[Kind, Callable[[Any, ModelSettings, TaskSpec], Objective]] = {
 }
 DEFAULT_RATES = {
     "image-classification": {"adamw": 2e-3, "sgd": 0.01},
-    "text-classification": {"adamw": 5e-3, "sgd": 0.5},
+    "text-classification": {"adamw": 5e-3, "sgd": 0.1},
     "instruction-tuning": {"adamw": 1e-3, "sgd": 0.1},
 }
 # Adapter numbers in training at one time. With optimiser state, about a gigabyte.
