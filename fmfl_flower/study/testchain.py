@@ -58,9 +58,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _as_rpc(value: Any) -> Any:
-    """Return a result with its numbers in hex, as JSON-RPC has them."""
+    """Return a result with its numbers and bytes in hex, as JSON-RPC has them."""
     if isinstance(value, Mapping):
         return {key: _as_rpc(inner) for key, inner in value.items()}
+    if isinstance(value, bytes):
+        return f"0x{bytes(value).hex()}"
     return hex(value) if type(value) is int else value
 
 

@@ -99,8 +99,9 @@ def tamper(store, how):
     store.path.write_text(json.dumps(content))
 
 
-def test_the_chain_undoes_all_tampering_and_a_lost_file(settings):
+def test_the_chain_undoes_all_tampering_and_a_lost_file(settings, caplog):
     store = filled(settings)
+    assert not caplog.text
     for how in TAMPERINGS:
         tamper(store, how)
         assert History.read(store.path).tasks != TASKS
@@ -119,7 +120,8 @@ def test_an_unreachable_chain_delays_publishing_and_loses_nothing(node, settings
     assert settings.rpc not in caplog.text
     node.down = False
     assert published(settings) == []
-    assert store.checked().tasks == store.checked().tasks == published(settings) == TASKS
+    assert store.checked().tasks == published(settings) == TASKS
+    assert store.checked().tasks == published(settings) == TASKS  # and only once
 
 
 def test_an_account_without_funds_waits_too(settings, caplog):

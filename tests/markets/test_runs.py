@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from benchmarks.screening.bed import Bed, Scenario
-from fmfl_flower.ledger.records import Event, Reply
+from fmfl_flower.ledger.records import Enrolment, Event, Reply
 from fmfl_flower.ledger.verify import verify
 from fmfl_flower.mechanism.registry import BUILT_IN
 from fmfl_flower.study.measures import MEASURES
@@ -65,19 +65,34 @@ def test_honest_winners_gain_and_the_contract_sets_their_effort(preset, simulate
         assert 0.5 < line.figures["measured_share"] < 2
 
 
-@pytest.mark.parametrize(
-    "cheat", ["no_update", "lazy", "noise", "sign_flip", "label_flip", "replay"]
-)
-def test_cheating_winners_go_mostly_unpaid(cheat, simulate):
+@pytest.mark.parametrize("cheat", ["no_update", "lazy", "replay"])
+def test_a_winner_that_does_not_work_goes_mostly_unpaid(cheat, simulate):
     everyone_wins = ["mechanism.winners=8", "participation.efficiency=0.9"]
-    books = simulate("auction", f"cheaters.{cheat}=0.25", "train.optimiser=adamw", *everyone_wins)
+    options = ["train.optimiser=adamw", "mechanism.qualify=false", *everyone_wins]
+    books = simulate("auction", f"cheaters.{cheat}=0.25", *options)
     assert measure("cheaters_unpaid", books) > 75
     assert measure("honest_unpaid", books) <= 5
 
 
+def test_poisoners_do_not_qualify_and_get_neither_money_nor_the_model(simulate):
+    books = simulate("reputation", "mechanism.winners=10")
+    lines = books.lines(lambda behaviour: behaviour != "honest")
+    assert {line.event for line in lines} == {Event.FIRST_CONTACT, Event.BARRED, Event.AUDITED}
+    assert all(line.status == "suspended" and "not qualified" in line.reason for line in lines)
+    assert not any(line.postings or line.weight for line in lines)
+    assert (measure("honest_left", books), measure("cheaters_lowest", books)) == (7, 3)
+
+
+def test_a_suspension_from_an_earlier_run_ends_only_by_qualifying():
+    suspended = Enrolment(suspended_because="it cheated before")
+    bed = Bed(Scenario(silos=5, mix={"sign_flip": 1}, rounds=3))
+    bed.run(BUILT_IN["auction"](), enrolments=dict.fromkeys(bed.names[:2], suspended))
+    assert [line.status for line in bed.rounds[-1].lines[:2]] == ["suspended", "active"]
+
+
 @pytest.mark.parametrize("valuation", ["linear", "sampled", "exact"])
-def test_three_poisoners_end_with_the_three_lowest_reputations(valuation, simulate):
-    books = simulate("reputation", f"mechanism.valuation={valuation}")
+def test_banzhaf_values_alone_put_three_poisoners_lowest(valuation, simulate):
+    books = simulate("reputation", f"mechanism.valuation={valuation}", "mechanism.qualify=false")
     assert measure("cheaters_lowest", books) == 3
     later = books.lines(lambda behaviour: behaviour != "honest", slice(2, None))
     assert not any(line.event is Event.SERVED for line in later)

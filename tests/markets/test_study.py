@@ -98,7 +98,7 @@ def test_tampering_wins_contracts_only_without_the_chain(tmp_path, out):
         silos = 4
         rounds = 3
         model.resolution = 28
-        mechanism = { name = "auction", select = "reputation", winners = 1 }
+        mechanism = { name = "auction", select = "reputation", winners = 1, qualify = false }
         cheaters.sign_flip = 0.25
         study = { linear_head = true, rows = 300, tasks = 2, tampered = 0.25 }
         [grid.records]

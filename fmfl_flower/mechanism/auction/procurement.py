@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -9,16 +10,16 @@ from pydantic import Field
 
 from fmfl_flower.mechanism.auction.contracts import full_output
 from fmfl_flower.mechanism.auction.copies import Archive
+from fmfl_flower.mechanism.auction.eligibility import Eligibility
 from fmfl_flower.mechanism.auction.reputation import Standings
 from fmfl_flower.mechanism.auction.valuation import Valuation, value_round
 from fmfl_flower.mechanism.delivery import GROWTH, Gauge
 from fmfl_flower.mechanism.evidence import Evidence, Figures, Silo, Vector
-from fmfl_flower.mechanism.protocol import Admission, Assessment, Mechanism, Quote, State
+from fmfl_flower.mechanism.protocol import Action, Admission, Assessment, Mechanism, Quote, State
 from fmfl_flower.mechanism.terms import MINOR_UNITS, Terms
 
 # An update longer than this many times its due is cut back, so that boosting buys no weight.
 LONGEST = 3.0
-LONGEST_BENCH = 64
 
 
 class ProcurementTerms(Terms):
@@ -29,11 +30,8 @@ class ProcurementTerms(Terms):
     tolerance: float = Field(
         default=0.4, ge=0, le=1, description="The measured shortfall that is still paid in full."
     )
-    least_score: float = Field(
-        default=0.05,
-        ge=-1,
-        le=1,
-        description="Updates of a silo whose validated score is under this count as no output.",
+    qualify: bool = Field(
+        default=True, description="Test each silo's first update before it may win a contract."
     )
     risk: float = Field(
         default=0.05,
@@ -51,8 +49,7 @@ class ProcurementState(State):
     gauge: Gauge = Field(default_factory=Gauge)
     standings: Standings = Field(default_factory=Standings)
     archive: Archive = Field(default_factory=Archive)
-    benches: dict[str, int] = Field(default_factory=dict)  # the length of each silo's last one
-    back_in: dict[str, int] = Field(default_factory=dict)
+    eligibility: Eligibility = Field(default_factory=Eligibility)
     passed_over: dict[str, str] = Field(default_factory=dict)
 
 
@@ -60,8 +57,7 @@ class Procurement(Mechanism):
     """A market for training. Subclasses say who wins (`award`) and for how much (`reward`).
 
     A contract's "output" sets the effort: the most efficient type's output is a silo's usual
-    round. A winner that declines or fails to deliver is left out of the next draws, for twice as
-    long each time, so that it cannot block a place.
+    round.
     """
 
     asks: ClassVar[tuple[str, ...]] = ("efficiency",)
@@ -84,13 +80,18 @@ class Procurement(Mechanism):
     def screen(
         self, round_number: int, silos: Sequence[Silo], rng: np.random.Generator
     ) -> Mapping[str, Admission]:
-        return {name: Admission(reason=why) for name, why in self.state.passed_over.items()}
+        eligibility = self.state.eligibility
+        return {name: Admission(reason=why) for name, why in self.state.passed_over.items()} | {
+            name: Admission(Action.BAR if eligibility.waiting(name, round_number) else Action.AUDIT)
+            for name in eligibility.unqualified
+        }
 
     def quote(
         self, round_number: int, silos: Sequence[Silo], rng: np.random.Generator
     ) -> Mapping[str, Quote]:
-        back_in = self.state.back_in
-        ready = [silo for silo in silos if back_in.get(silo.name, 0) <= round_number] or silos
+        eligibility = self.state.eligibility
+        silos = [silo for silo in silos if silo.name not in eligibility.unqualified]
+        ready = [s for s in silos if not eligibility.waiting(s.name, round_number)] or silos
         # No bid counts as the lowest type, whose contract every type can afford.
         bids = {s.name: min(max(s.declared.get("efficiency", 0.0), 0.0), 1.0) for s in ready}
         contracts = self.award(bids, rng)
@@ -98,7 +99,7 @@ class Procurement(Mechanism):
             silo.name: f"its efficiency of {bids[silo.name]:.2f} won none of the "
             f"{len(contracts)} contracts"
             if silo.name in bids
-            else f"out of the draw until round {back_in[silo.name]} for failing to deliver"
+            else f"it failed a contract, and is out until round {eligibility.back_in[silo.name]}"
             for silo in silos
             if silo.name not in contracts
         }
@@ -117,85 +118,79 @@ class Procurement(Mechanism):
         return -math.ceil(self.reward(figures) / (1 - self.terms.risk) * MINOR_UNITS)
 
     def review(self, evidence: Evidence, rng: np.random.Generator) -> Mapping[str, Assessment]:
+        state, eligibility = self.state, self.state.eligibility
+        # Without the test, an answer only lifts a suspension that was carried over.
+        eligibility.examine(evidence if self.terms.qualify else replace(evidence, start=None))
         efforts = {name: self._effort(figures) for name, figures in evidence.bought.items()}
-        shares = self.state.gauge.measure(evidence, efforts)
-        shares |= dict.fromkeys(self.state.archive.copies(evidence), 0.0)
-        scales = {name: LONGEST / max(share, LONGEST) for name, share in shares.items()}
-        values = self._value(evidence, efforts, shares, scales, rng)
-        scores, reputations = self.state.standings.scores, self.reputations
+        shares = state.gauge.measure(evidence, efforts)
+        rejected = {*state.archive.copies(evidence), *eligibility.unqualified}
+        shares = {name: 0.0 if name in rejected else share for name, share in shares.items()}
+        figures = self._value(evidence, efforts, shares, rng)
+        scores, reputations = state.standings.scores, self.reputations
+
         assessments = {}
-        for name, share in shares.items():
-            score = scores.get(name)
-            delivered, reason = self._judge(share, score if evidence.current else None)
-            figures = {"measured_share": share, "reputation": reputations.get(name, 0.0)}
+        for name in sorted({*shares, *evidence.audits}):
+            share, refusal = shares.get(name, 0.0), eligibility.unqualified.get(name)
+            delivered, reason = self._judge(share) if name in shares else (1.0, "")
             assessments[name] = Assessment(
-                contribution=score,
-                scale=scales[name] if delivered else 0.0,
+                suspended=refusal is not None,
+                contribution=scores.get(name),
+                scale=_scale(share),
                 delivered=delivered,
-                figures=figures | values.get(name, {}),
-                reason=reason,
+                figures={"reputation": reputations.get(name, 0.0), **figures.get(name, {})},
+                reason=refusal or reason,
             )
-            self._keep_bench(name, evidence.round, failed=delivered < 1)
-            if delivered:
-                self.state.archive.keep(name, evidence.live[name].vector)
-        for name in (evidence.bought.keys() - shares.keys()) | evidence.declined:
-            self._keep_bench(name, evidence.round, failed=True)
+            eligibility.note_outcome(name, evidence.round, failed=bool(refusal) or delivered < 1)
+            if share:
+                state.archive.keep(name, evidence.live[name].vector)
+        for name in sorted((evidence.bought.keys() - shares.keys()) | evidence.declined):
+            eligibility.note_outcome(name, evidence.round, failed=True)
         return assessments
 
     def settle(self, step: Vector, cost: int) -> None:
         self.state.archive.note_step(step)
 
+    def set_standing(self, name: str, *, suspended: bool, reason: str) -> None:
+        eligibility = self.state.eligibility
+        eligibility.unqualified.pop(name, None)
+        eligibility.back_in.pop(name, None)
+        if suspended:
+            eligibility.unqualified[name] = reason
+
     def _value(
-        self,
-        evidence: Evidence,
-        efforts: Figures,
-        shares: Figures,
-        scales: Figures,
-        rng: np.random.Generator,
+        self, evidence: Evidence, efforts: Figures, shares: Figures, rng: np.random.Generator
     ) -> dict[str, dict[str, float]]:
         """Add the round to the silos' scores. Without validation, only the work done counts."""
-        standings = self.state.standings
-        if evidence.current is None or not shares:
-            standings.note_round({n: min(share, 1.0) for n, share in shares.items()}, weight=1.0)
-            return {}
-        steps = [
-            (scales[name] if shares[name] else 0) * evidence.live[name].vector for name in shares
-        ]
-        estimate, gain = value_round(evidence.current, steps, self.terms.valuation, rng)
-        values = dict(zip(shares, estimate.values.tolist(), strict=True))
-        per_effort = {n: value / efforts.get(n, 1.0) ** GROWTH for n, value in values.items()}
-        standings.note_round(per_effort, weight=abs(gain))
-        return {
-            name: {"banzhaf": values[name], "banzhaf_error": error}
-            for name, error in zip(shares, estimate.errors.tolist(), strict=True)
-        }
+        figures = {name: {"measured_share": share} for name, share in shares.items()}
+        values, weight = {name: min(share, 1.0) for name, share in shares.items()}, 1.0
+        if evidence.current and shares:
+            steps = [_scale(share) * evidence.live[name].vector for name, share in shares.items()]
+            estimate, gain = value_round(evidence.current, steps, self.terms.valuation, rng)
+            weight = gain**2
+            for name, value, error in zip(shares, *estimate, strict=True):
+                figures[name] |= {"banzhaf": value, "banzhaf_error": error}
+                # Per unit of effort, assigned or shown, so that length alone earns nothing.
+                length = efforts.get(name, 1.0) ** GROWTH * min(max(shares[name], 1), LONGEST)
+                values[name] = float(value / length)
+        unqualified = self.state.eligibility.unqualified.keys()
+        self.state.standings.note_round(values, weight=weight, failed=unqualified)
+        return figures
 
     def _effort(self, figures: Figures) -> float:
         return figures["output"] / full_output(self.terms.worth)
 
-    def _judge(self, share: float, score: float | None) -> tuple[float, str]:
+    def _judge(self, share: float) -> tuple[float, str]:
         """Return the part of the reward that falls due, and why."""
-        terms = self.terms
         if share == 0:
             return 0.0, "it sent no new work: the model unchanged, or a copy of an earlier step"
-        if score is not None and score < terms.least_score:
-            return 0.0, (
-                f"its updates do not help on the server's data: a score of {score:.2f}, "
-                f"where {terms.least_score:g} is needed"
-            )
-        if share >= 1 - terms.tolerance:
-            return 1.0, f"delivered, with a score of {score:.2f}" if score else "delivered"
+        if share >= 1 - self.terms.tolerance:
+            return 1.0, "its last update was delivered in full"
         # Cost grows as the square of output, so any more than this would make shirking pay.
         return share**2, (
             f"it delivered {share:.0%} of its output, "
-            f"a shortfall past the tolerance of {terms.tolerance:.0%}"
+            f"a shortfall past the tolerance of {self.terms.tolerance:.0%}"
         )
 
-    def _keep_bench(self, name: str, round_number: int, *, failed: bool) -> None:
-        benches = self.state.benches
-        if not failed:
-            benches.pop(name, None)
-            return
-        benches[name] = min(2 * benches.get(name, 1), LONGEST_BENCH)
-        # The next round's contracts are out already.
-        self.state.back_in[name] = round_number + 2 + benches[name]
+
+def _scale(share: float) -> float:
+    return LONGEST / max(share, LONGEST) if share else 0.0

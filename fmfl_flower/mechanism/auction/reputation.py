@@ -1,14 +1,15 @@
 """Reputation: Banzhaf contributions, normalised, and weighted toward recent tasks. A task is a run.
 
-    a round's score   sₜ = φ / max|φ|, where φ is the Banzhaf value per unit of effort
+    a round's score   sₜ = φ / max|φ|, where φ is the Banzhaf value per unit of effort,
+                      or −1 for a silo that fails to qualify
     a task's score    ζ = Σ gₜ·sₜ / Σ gₜ, over the rounds that the silo took part in
     reputation        ε = w·ζ + (1 − w)·ε′, where ε′ is its reputation before the task
 
-All three lie in [−1, 1]. A round's weight gₜ is how far it moved the validation loss. Near
+All three lie in [−1, 1]. A round's weight gₜ is the square of its change in validation loss. Near
 convergence honest silos' values are as often negative as positive, and there gₜ is small.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 from pydantic import Field
 
@@ -41,10 +42,11 @@ class Standings(State):
     totals: dict[str, float] = Field(default_factory=dict)
     weights: dict[str, float] = Field(default_factory=dict)
 
-    def note_round(self, values: Mapping[str, float], *, weight: float) -> None:
+    def note_round(self, values: Mapping[str, float], *, weight: float, failed: Set[str]) -> None:
         largest = max(map(abs, values.values()), default=0.0) or 1.0
         for name, value in values.items():
-            self.totals[name] = self.totals.get(name, 0.0) + weight * value / largest
+            score = -1.0 if name in failed else value / largest
+            self.totals[name] = self.totals.get(name, 0.0) + weight * score
             self.weights[name] = self.weights.get(name, 0.0) + weight
 
     @property

@@ -47,6 +47,6 @@ def value_round(
         evaluations = SAMPLES_A_SILO * players
         values, errors = banzhaf.sampled(game, players, evaluations=evaluations, rng=rng)
     gain = game(np.ones(players, dtype=bool))
-    if not np.isfinite([gain, *values]).all():
+    if not np.isfinite([gain * gain, *values]).all():
         return banzhaf.Estimate(np.zeros(players), np.zeros(players)), 0.0
     return banzhaf.Estimate(values, errors), gain
