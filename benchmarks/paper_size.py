@@ -6,7 +6,7 @@ images synthetic, so it needs no download, no `datasets` and no Ray. Every silo 
 accepts every offer, so that screening saves no work.
 
 The baseline is transformers + PEFT, one silo after another, under bf16 autocast on a GPU. Only its
-training is timed, on batches that are ready on the device, for a few rounds that all cost the same.
+training is timed, on batches that are ready on the device, for one round, as all cost the same.
 """
 
 import argparse
@@ -116,7 +116,7 @@ def measure(scratch: Path, options: argparse.Namespace) -> None:
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60 if on_gpu else 8, help="at least 3")
+    parser.add_argument("--rounds", type=int, default=60 if on_gpu else 6, help="at least 3")
     parser.add_argument(
         "--artefacts",
         action=argparse.BooleanOptionalAction,

@@ -34,5 +34,11 @@ def report(what: str, *, ours: float, baseline: float, target: str, note: str = 
     speed = (
         f"{baseline / ours:.2f}x faster" if ours < baseline else f"{ours / baseline:.2f}x as long"
     )
-    line = f"{what}: {ours:.3g} s against {baseline:.3g} s, {speed} (target: {target}). {note}"
+    line = (
+        f"{what}: {_seconds(ours)} against {_seconds(baseline)}, {speed} (target: {target}). {note}"
+    )
     print(line.strip(), flush=True)
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"

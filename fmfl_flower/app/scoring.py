@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 # Training on an example costs about as much as scoring this many.
 SCORES_PER_TRAINING = 3
-TEST_SHARE_OF_TRAINING = 0.1
+LEAST_TEST_SHARE, MOST_TEST_SHARE = 0.02, 0.1
+POINTS_ON_THE_CURVE = 12
 EXAMPLES_PER_VALIDATION_ROW = 64
 FEWEST_VALIDATION_ROWS = 128
 MOST_VALIDATION_ROWS = 1024
@@ -35,6 +36,13 @@ def validation_size(settings: Settings, task: TaskSpec, *, examples: float) -> i
     return settings.validation.size or max(
         affordable, FEWEST_VALIDATION_ROWS, 2 * len(task.classes)
     )
+
+
+def rounds_between_tests(settings: Settings, *, rows: int, examples: float) -> int:
+    """Return a gap that draws a smooth curve for a small share of the training time."""
+    cost = rows / (SCORES_PER_TRAINING * max(1, examples))
+    wanted = min(settings.rounds // POINTS_ON_THE_CURVE, cost / LEAST_TEST_SHARE)
+    return settings.validation.test_every or math.ceil(max(wanted, cost / MOST_TEST_SHARE))
 
 
 def validation_on(rows: "Rows", trainer: "Trainer") -> Validation:
@@ -57,11 +65,10 @@ def validation_on(rows: "Rows", trainer: "Trainer") -> Validation:
 class Tester:
     """Scores the model on the test data every few rounds, and always after the last."""
 
-    def __init__(self, rows: "Rows", trainer: "Trainer", *, every: int | None, examples: float):
+    def __init__(self, rows: "Rows", trainer: "Trainer", *, every: int) -> None:
         self._trainer = trainer
         self._shard = trainer.prepare(rows)
-        allowance = TEST_SHARE_OF_TRAINING * SCORES_PER_TRAINING * examples
-        self._every = every or math.ceil(len(rows) / allowance)
+        self._every = every
 
     def __call__(self, model: ArrayRecord, round_number: int, last: bool) -> dict[str, float]:
         if not last and (round_number - 1) % self._every:

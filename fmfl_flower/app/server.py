@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from fmfl_flower import IncentiveStrategy
 from fmfl_flower.app.aggregator import Aggregator, Names
 from fmfl_flower.app.folder import SETTINGS, Stash
-from fmfl_flower.app.scoring import Tester, examples_a_round, validation_on
+from fmfl_flower.app.scoring import Tester, examples_a_round, rounds_between_tests, validation_on
 from fmfl_flower.app.wire import Plan, pack, unpack
 from fmfl_flower.ledger.files import replace_file
 from fmfl_flower.ledger.records import Enrolment, Round
@@ -84,13 +84,7 @@ def serve(
         sampled=settings.sampled,
         rate_decay=settings.rate_decay,
     )
-    rows = sum(enrolment.size or len(validation) for enrolment in enrolments.values())
-    tester = Tester(
-        validation if test is None else test,
-        trainer,
-        every=settings.validation.test_every,
-        examples=max(1, examples_a_round(settings, silos=len(enrolments), rows=rows)),
-    )
+    tester = _tester(settings, validation if test is None else test, trainer, enrolments)
     stash = Stash(out)
 
     def before_commit(model: ArrayRecord, round_number: int, last: bool) -> dict[str, float]:
@@ -149,6 +143,15 @@ def _resolved(settings: Settings, trainer: "Trainer") -> Settings:
     machine = settings.train.model_dump(include={"device", "compile"})
     train = trainer.train_settings.model_copy(update=machine)
     return settings.model_copy(update={"model": trainer.model_settings, "train": train})
+
+
+def _tester(
+    settings: Settings, rows: "Rows", trainer: "Trainer", enrolments: Mapping[str, Enrolment]
+) -> Tester:
+    held = sum(enrolment.size or len(rows) for enrolment in enrolments.values())
+    examples = examples_a_round(settings, silos=len(enrolments), rows=held)
+    every = rounds_between_tests(settings, rows=len(rows), examples=examples)
+    return Tester(rows, trainer, every=every)
 
 
 def _shareable(settings: Settings) -> Settings:

@@ -41,8 +41,8 @@ class ValidationSettings(Frozen):
     test_every: int | None = Field(
         default=None,
         ge=1,
-        description="Rounds between tests. By default, as often as a tenth of the training time "
-        "allows. The last round is always tested.",
+        description="Rounds between tests. By default, enough to keep testing to a tenth of the "
+        "training time at most. The last round is always tested.",
     )
 
 
