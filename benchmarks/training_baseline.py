@@ -42,7 +42,7 @@ class PlainPeft:
         self.options: dict[str, Any] = {}
         if self.kind == "image-classification":
             self.processor = transformers.ViTImageProcessorPil.from_pretrained(folder)
-            if base.config.model_type == "vit":
+            if base.config.model_type in ("vit", "deit"):
                 resized = base.config.image_size != card["model"]["resolution"]
                 self.options = {"interpolate_pos_encoding": resized}
         else:

@@ -1,5 +1,6 @@
 """Joining tables, which may come from several silos, into rows with one label vocabulary."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -93,10 +94,11 @@ def _vocabulary(names: Iterable[str], what: str) -> tuple[str, ...]:
     )
     spellings: dict[str, str] = {}
     for name in ordered:
+        loose = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
         # Single letters are exempt: `a` and `A` are two classes of handwriting.
-        if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:
+        if len(name) > 1 and (other := spellings.setdefault(loose, name)) != name:
             raise FmflError(
-                f"The {what} {other!r} and {name!r} differ only in case. "
+                f"The {what} {other!r} and {name!r} differ only in case, spacing or a full stop. "
                 "Spell them alike, or give them different names."
             )
     return tuple(ordered)

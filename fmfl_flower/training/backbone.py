@@ -76,6 +76,8 @@ def load_model(name: str, task: TaskSpec, dtype: torch.dtype) -> tuple[Any, list
             output_loading_info=True,
             **classes,
         )
+    if getattr(model.config, "quantization_config", None):
+        raise FmflError(f"The model {name!r} is quantised. Name the model that it was made from.")
     model.eval().requires_grad_(False)
     lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     head: list[str] = []

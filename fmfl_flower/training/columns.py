@@ -1,6 +1,7 @@
 """Which task a table is for, which of its columns matter, and how to read them."""
 
 import json
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,7 +112,8 @@ def categories(table: Table, column: str) -> tuple[list[str], Indices]:
     values, codes = encoded.dictionary.to_pylist(), np.asarray(encoded.indices, np.int64)
     if isinstance(feature, datasets.ClassLabel):
         values = [dict(enumerate(feature.names)).get(value) for value in values]
-    names = [as_text(value) for value in values]
+    # macOS spells é in two code points, and other systems in one.
+    names = [unicodedata.normalize("NFC", as_text(value)) for value in values]
     if "" in names:
         row = int(np.isin(codes, [code for code, name in enumerate(names) if not name]).argmax())
         _filled(table.places([row])[0], column, None)
@@ -177,7 +179,9 @@ def _find_input(table: Table, free: list[str], kind: Kind | None) -> str:
         images = [name for name in free if _holds_images(table, name)]
     first, second = (PROMPTS, TEXTS) if kind == TUNING else (TEXTS, PROMPTS)
     named = _pick(images, IMAGES) or _only(images) or _pick(free, first) or _pick(free, second)
-    if source := named or _only(free):
+    if source := named or _only(
+        [name for name in free if len(free) == 1 and _is_prose(table, name)]
+    ):
         return source
     raise FmflError(
         f"{table.name}: which column holds the input? Set data.input_column. {_listing(table)}"
@@ -200,6 +204,12 @@ def _first(table: Table, column: str) -> Any:
         return json.loads(cell) if isinstance(cell, str) else cell
     except (ValueError, RecursionError):
         return cell
+
+
+def _is_prose(table: Table, column: str) -> bool:
+    """Whether it could be the input, and is no row number or date left when the text is missing."""
+    words = as_text(table.cells(column, [0])[0])
+    return "id" not in plain(column).split("_") and any(map(str.isalpha, words))
 
 
 def _is_nested(table: Table, column: str) -> bool:

@@ -41,7 +41,7 @@ class ImageClassification(Objective):
         normalises = stock.get("do_normalize", True)
         self._mean = stock.get("image_mean", [0.5] * 3) if normalises else [0.0] * 3
         self._std = stock.get("image_std", [0.5] * 3) if normalises else [1.0] * 3
-        mean, std = (self.upload(np.float32(x).reshape(-1, 1, 1)) for x in (self._mean, self._std))
+        mean, std = self.upload(np.array([self._mean, self._std], np.float32).reshape(2, -1, 1, 1))
         self._gain, self._offset = 1 / (255 * std), -mean / std
         self._dtype = model.dtype
         self._side = settings.resolution or choose_resolution(model, stock, task.image_size)

@@ -93,7 +93,8 @@ class SharedModel:
         self._scale = scale
         self._dtype = next(model.parameters()).dtype
         self._layers: list[tuple[SiloLayer, list[str]]] = []
-        a_shapes, b_shapes, head_shapes = {}, {}, {}
+        a_shapes, b_shapes = {}, {}
+        head_shapes: dict[str, tuple[int, ...]] = {}
         for name in targets:
             base = model.get_submodule(name)
             a_shapes[name + LORA_A], b_shapes[name + LORA_B] = _factor_shapes(base, rank)

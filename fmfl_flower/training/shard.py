@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from fmfl_flower.training.rows import Indices
 
-BYTES_IN_MEMORY = 64 << 20
+BYTES_IN_MEMORY = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,13 +36,16 @@ class Table:
     data: datasets.Dataset
     folder: Path | None
     """What the image paths in it are relative to. None on the hub, whose text is never a path."""
+    _views: dict[str, datasets.Dataset] = field(default_factory=dict)
 
     @property
     def columns(self) -> list[str]:
         return [column for column in self.data.column_names if column != LINE]
 
     def cells(self, column: str, rows: Sequence[int]) -> list[Any]:
-        return self.data.select_columns(column).with_format("arrow")[rows][column].to_pylist()
+        if column not in self._views:
+            self._views[column] = self.data.select_columns(column).with_format("arrow")
+        return self._views[column][rows][column].to_pylist()
 
     def places(self, rows: Sequence[int]) -> list[str]:
         if LINE in self.data.column_names:
@@ -152,9 +155,18 @@ def _open_hub(name: str, subset: str | None) -> tuple[list[Table], list[Table]]:
         cause = str(error).strip().partition("\n")[0]
         raise FmflError(f"{name} is no file or folder, nor did the hub give it: {cause}") from error
     train = "train" if "train" in splits else next(iter(splits))
-    test = [split for split in HELD_OUT if split in splits and split != train][:1]
+    others = (split for split in HELD_OUT if split in splits and split != train)
+    test = [split for split in others if not _hides_labels(splits[split])][:1]
     tables = [Table(f"{name} ({split})", splits[split], None) for split in (train, *test)]
     return tables[:1], tables[1:]
+
+
+def _hides_labels(split: datasets.Dataset) -> bool:
+    """Competitions publish their test split with -1 for every label."""
+    labels = (
+        name for name, kind in split.features.items() if isinstance(kind, datasets.ClassLabel)
+    )
+    return any(split.unique(name) == [-1] for name in labels)
 
 
 @contextmanager

@@ -21,6 +21,8 @@ TEXT = TINY | {"vocab_size": 60, "bos_token_id": 1, "eos_token_id": 1, "pad_toke
 SHAPES = {
     "vit": VIT | {"image_size": 48},
     "dinov2": VIT | {"image_size": 48},
+    "dinov2_with_registers": VIT | {"image_size": 48},
+    "deit": VIT | {"image_size": 48, "architectures": ["DeiTForImageClassification"]},
     "beit": VIT | {"use_relative_position_bias": True},
     "swin": {"image_size": 32, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4},
     "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]},

@@ -83,6 +83,8 @@ def test_a_file_as_people_save_it_gives_the_clean_result(save, name, text):
         ("a.csv", CLEAN + "one, two,food\n", "line 5 has more cells"),
         ("a.csv", CLEAN + '"open,food\nx,NA\n', "line 5: .* Check its quotes"),
         ("a.csv", CLEAN + "x,Food\n", "'Food' and 'food' differ only in case"),
+        ("a.csv", CLEAN + "x,food.\n", "'food' and 'food.' differ only"),
+        ("a.csv", "number,label\n1,a\n2,b\n", "Set data.input_column"),
         ("a.csv", CLEAN.encode("cp1252"), "not UTF-8"),
         ("a.csv", "hello,food\nbye,other\n", "no header row"),
         ("a.csv", "", "no header row"),
@@ -117,6 +119,11 @@ def test_labels_stay_the_text_that_they_are(save):
     )
     assert contents(from_csv) == contents(from_json) == [("x", label) for label in labels]
     assert from_csv.task.classes[:4] == ("01", "1", "2", "10")
+
+
+def test_an_accent_is_one_label_however_it_is_encoded(save):
+    corpus = load(save("a.csv", "text,label\nx,caf\u00e9\ny,cafe\u0301\nz,tea\n"))
+    assert corpus.train.labels.tolist() == [0, 0, 1]
 
 
 def test_silos_with_their_own_files_share_one_vocabulary(save):
@@ -176,11 +183,15 @@ def test_a_hub_name_gives_what_its_files_give_and_is_not_announced(stored_splits
     def hub(name, subset):
         assert (name, subset) == ("someone/pets", "small")
         assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
-        return {"train": datasets.Dataset.from_parquet("pets*/train.parquet", cache_dir="cache")}
+        train = datasets.Dataset.from_parquet("pets*/train.parquet", cache_dir="cache")
+        hidden = train.map(lambda _: {"label": -1})
+        return {"test": hidden, "train": train, "validation": train.select([1])}
 
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
     monkeypatch.setattr(datasets, "load_dataset", hub)
-    assert contents(load("someone/pets", subset="small")) == contents(load(stored_splits))
+    corpus = load("someone/pets", subset="small")
+    assert contents(corpus) == contents(load(stored_splits))
+    assert corpus.test.labels.tolist() == [0]
 
 
 def test_images_are_read_as_a_person_sees_them(save):

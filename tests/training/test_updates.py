@@ -9,6 +9,7 @@ from fmfl_flower.training.jobs import Job, draw_batches
 MODELS = [
     *(("image-classification", name) for name in ("vit", "dinov2", "beit", "swin", "resnet")),
     *(("text-classification", name) for name in ("bert", "roberta", "distilbert", "gpt2")),
+    *(("image-classification", name) for name in ("deit", "dinov2_with_registers")),
     # XLNet puts the sequence first, so silos cannot share its batch.
     ("text-classification", "xlnet"),
     *(("instruction-tuning", name) for name in ("llama", "gpt2", "mistral")),
