@@ -46,7 +46,8 @@ def print_summary(summary: Summary, folder: Path, console: Console) -> None:
     console.print(table)
     lines = [
         f"Stopped: {summary.stopped_because}.",
-        f"On held-out data: {_quality(accuracy=summary.accuracy, loss=summary.loss)}.",
+        f"On held-out data after round {summary.measured_in_round}: "
+        f"{_quality(accuracy=summary.accuracy, loss=summary.loss)}.",
         f"The server took {summary.revenue:,.2f} {summary.currency} "
         f"against costs of {summary.cost:,.2f}.",
         f"The report, the ledger and the adapter are in {folder}",

@@ -86,6 +86,8 @@ def serve(
     )
     tester = _tester(settings, validation if test is None else test, trainer, enrolments)
     stash = Stash(out)
+    recorded = settings.model_dump(mode="json", exclude=OFF_THE_RECORD)
+    recorded["task"] = task.model_dump(mode="json")
 
     def before_commit(model: ArrayRecord, round_number: int, last: bool) -> dict[str, float]:
         parts = _lasting_state(inner, silo_memory)
@@ -107,7 +109,7 @@ def serve(
         enrolments=enrolments,
         test=before_commit,
         on_round=after_commit,
-        settings=settings.model_dump(mode="json", exclude=OFF_THE_RECORD),
+        settings=recorded,
         **options,
     )
     start = pack(trainer.initial_adapter(settings.seed))
