@@ -6,9 +6,10 @@ set -eu
 
 tag=${1:-fmfl-base:local}
 suite=$(. /etc/os-release && echo "$VERSION_CODENAME")
+apt-get update -qq || true  # a third party's source may fail; only Debian's own matters
 # shellcheck disable=SC2016  # apt fills these in, not the shell
 mirror=$(apt-get indextargets --format '$(REPO_URI)' "Origin: Debian" "Codename: $suite" | head -n 1)
-: "${mirror:?apt knows no Debian mirror; run apt-get update first}"
+: "${mirror:?apt knows no Debian mirror}"
 
 root=$(mktemp -d)
 trap 'rm -rf --one-file-system "$root"' EXIT

@@ -19,7 +19,11 @@ services:
     environment:
       FMFL_HOME: /keys
       FLWR_HOME: /state/flower
-      HF_HUB_OFFLINE: ${HF_HUB_OFFLINE:-0}
+      # Passed on from .env, if they are set.
+      HF_HUB_OFFLINE:
+      HF_HUB_DISABLE_XET:
+      HF_TOKEN:
+      OMP_NUM_THREADS:
     networks: [link]
     volumes:
       - link:/state

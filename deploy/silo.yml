@@ -33,7 +33,11 @@ services:
     <<: *container
     command: [python, -m, fmfl_flower.deploy.trainer]
     environment:
-      HF_HUB_OFFLINE: ${HF_HUB_OFFLINE:-0}
+      # Passed on from .env, if they are set.
+      HF_HUB_OFFLINE:
+      HF_HUB_DISABLE_XET:
+      HF_TOKEN:
+      OMP_NUM_THREADS:
     volumes:
       - socket:/socket
       - state:/state

@@ -38,12 +38,12 @@ def demo(
 ) -> None:
     """Make keys and demo data, start three silos and their server, and run the job."""
     from fmfl_flower.deploy import operate
-    from fmfl_flower.deploy.demo import create_demo
-    from fmfl_flower.deploy.docker import require_docker
+    from fmfl_flower.deploy.demo import create_demo, demo_settings
     from fmfl_flower.deploy.folder import require_vacant
     from fmfl_flower.deploy.image import build_image
 
-    require_docker()
+    # The build takes minutes, so mistakes are looked for first.
+    demo_settings(overrides or ())
     require_vacant(folder)
     build_image(base)
     federation = create_demo(folder, overrides or (), gpu=gpu)

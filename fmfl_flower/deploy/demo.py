@@ -16,7 +16,7 @@ from fmfl_flower.deploy.credentials import Address
 from fmfl_flower.deploy.docker import ASSETS, hand_over
 from fmfl_flower.deploy.folder import Federation, create_federation
 from fmfl_flower.deploy.silo_settings import SETTINGS_FILE
-from fmfl_flower.settings import load_settings
+from fmfl_flower.settings import Settings, load_settings
 
 MODEL = "facebook/dinov2-small"
 SETTINGS = ("rounds=8", f"model.name={MODEL}")
@@ -24,6 +24,10 @@ SILOS = {"silo-1": None, "silo-2": None, "silo-3": "no_update"}
 BUDGET = 1000
 # The server has the first share and each silo one more. The rest are for silos that join later.
 SHARES = 6
+
+
+def demo_settings(overrides: Sequence[str] = ()) -> Settings:
+    return load_settings("verified", [*SETTINGS, *overrides])
 
 
 def create_demo(folder: Path, overrides: Sequence[str] = (), *, gpu: bool = False) -> Federation:
@@ -39,9 +43,7 @@ def create_demo(folder: Path, overrides: Sequence[str] = (), *, gpu: bool = Fals
     with tempfile.TemporaryDirectory() as scratch:
         validation = Path(scratch, "validation")
         write_digits(validation, share=0)
-        settings = load_settings(
-            "verified", [*SETTINGS, *overrides, f"validation.path={validation}"]
-        )
+        settings = demo_settings([*overrides, f"validation.path={validation}"])
         cached = _download(settings.model.name or MODEL)
         federation = create_federation(folder, Address("gateway", 8443), settings, env=env)
     if cached:

@@ -17,6 +17,8 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.files import replace_file
 from fmfl_flower.ledger.keys import operator_key, operator_key_path
 from fmfl_flower.settings import Settings
+from fmfl_flower.training.corpus import load_corpus
+from fmfl_flower.training.task import DEFAULT_MODELS
 
 ROSTER = "settings/roster.json"
 RUN_SETTINGS = "settings/run.toml"
@@ -59,9 +61,6 @@ def create_federation(
     folder: Path, address: Address, settings: Settings, *, env: Mapping[str, object] | None = None
 ) -> Federation:
     """Make the folder. It takes copies of the files that the settings name; `env` goes in .env."""
-    from fmfl_flower.training.backbone import DEFAULT_MODELS
-    from fmfl_flower.training.corpus import load_corpus
-
     if not settings.validation.path:
         raise FmflError("The server needs data of its own to measure updates: give --validation.")
     with drafted(folder) as draft:

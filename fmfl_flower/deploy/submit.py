@@ -1,11 +1,14 @@
 """Starts a run and follows it. It runs in the SuperLink's container, the only way to control it."""
 
 import os
+import re
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import tomli_w
 from pydantic import Field
 
@@ -18,6 +21,7 @@ from fmfl_flower.simulation.sandbox import Sandbox
 
 RUN_SETTINGS = Path("/settings/run.toml")
 START_TIMEOUT_SECONDS = 300
+FLOWERS_CHATTER = re.compile(r"\S*INFO |Using SuperLink|Successfully ")
 
 
 class Job(Frozen):
@@ -55,21 +59,33 @@ def write_app(folder: Path, job: Job) -> None:
 
 
 def submit(job: Job) -> None:
-    deadline = time.monotonic() + START_TIMEOUT_SECONDS
-    while not READY.exists():
-        if time.monotonic() > deadline:
-            raise FmflError("The SuperLink did not start: see `docker compose logs superlink`.")
-        time.sleep(0.25)
-    with control_client() as control:
-        if unfinished_runs(control):
-            raise FmflError("A run is going. `fmfl deploy down` stops it; --resume takes it up.")
+    if _runs_going():
+        raise FmflError("A run is going. `fmfl deploy down` stops it; --resume takes it up.")
     with tempfile.TemporaryDirectory() as scratch:
         app = Path(scratch, "fmfl-job")
         app.mkdir()
         write_app(app, job)
-        outcome = Sandbox(os.environ).run(app, on_line=lambda line: print(line, end=""))
+        outcome = Sandbox(os.environ).run(app, on_line=_pass_on)
     if not outcome.succeeded:
         raise FmflError(f"The run did not complete: {outcome.details}")
+
+
+def _pass_on(line: str) -> None:
+    if not FLOWERS_CHATTER.match(line):
+        print(line, end="")
+
+
+def _runs_going() -> list[int]:
+    """Wait for the SuperLink, and ask it. Until it answers, READY may be the last container's."""
+    deadline = time.monotonic() + START_TIMEOUT_SECONDS
+    with control_client() as control:
+        while time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                unfinished_runs(control)
+                if READY.exists():
+                    return unfinished_runs(control)
+            time.sleep(0.5)
+    raise FmflError("The SuperLink did not start: see `docker compose logs superlink`.")
 
 
 if __name__ == "__main__":

@@ -92,7 +92,8 @@ class SiloTrainer:
         usual = (
             train.epochs * len(site.training) if train.epochs else train.steps * train.batch_size
         )
-        if not max(train.batch_size, usual * config.get(EFFORT_KEY, 1.0)) <= own.max_examples:
+        asked = usual * config.get(EFFORT_KEY, 1.0)
+        if not (0 <= asked <= own.max_examples and train.batch_size <= own.max_examples):
             raise Refusal("the round is more work than the silo allows")
         replace_file(self._folders.plan_file(run), plan.model_dump_json())
         worker = client.planned_trainer(plan, device=own.device)
