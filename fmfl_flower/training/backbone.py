@@ -55,6 +55,8 @@ def load_model(name: str, task: TaskSpec, dtype: torch.dtype) -> tuple[Any, list
     The head is the layer that gives the classes, any pooler, and any that the checkpoint lacks.
     The model stays in evaluation mode: no dropout, and batch norm keeps its statistics.
     """
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise FmflError(f"model.name: there is no folder {name}.")
     if Path(name, "adapter_config.json").is_file():
         raise FmflError(f"{name} holds an adapter. `fmfl export` makes a model of it.")
     # Otherwise transformers asks a service on the hub to convert pickled weights.

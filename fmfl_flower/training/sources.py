@@ -69,13 +69,14 @@ def open_source(
 
 
 def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """In a fixed order, through linked folders, and without what systems and editors leave."""
+    """In a fixed order, through links that make no loop, without what systems leave behind."""
     found = []
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "~$", "__MACOSX")) or path.name in NOT_DATA:
             continue
         if path.is_dir():
-            found += files_under(path, suffixes)
+            if not folder.resolve().is_relative_to(path.resolve()):
+                found += files_under(path, suffixes)
         elif path.suffix.lower() in suffixes:
             found.append(path)
     return found

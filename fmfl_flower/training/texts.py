@@ -45,8 +45,6 @@ class TextObjective(Objective):
             )
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
-        # A causal classifier finds the end of each text by this number.
-        model.config.pad_token_id = tokenizer.pad_token_id
         positions = getattr(model.config, "max_position_embeddings", None) or 0
         limits = settings.max_length, tokenizer.model_max_length, positions
         self.limit = min(limit for limit in limits if limit > 0)
@@ -101,6 +99,8 @@ class TextClassification(TextObjective):
     def __init__(self, model: Any, settings: ModelSettings, task: TaskSpec) -> None:
         super().__init__(model, settings, task)
         self.tokenizer.model_max_length = self.limit
+        # A causal classifier finds the end of each text by this number.
+        model.config.pad_token_id = self.tokenizer.pad_token_id
 
     def tokenise(self, examples: list[Example]) -> list[Encoded]:
         texts = [text for _, text in examples]

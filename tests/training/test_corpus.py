@@ -194,7 +194,7 @@ def test_a_hub_name_gives_what_its_files_give_and_is_not_announced(stored_splits
     assert corpus.test.labels.tolist() == [0]
 
 
-def test_images_are_read_as_a_person_sees_them(save):
+def test_images_are_read_as_a_person_sees_them(save, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     save("pets/a/clear.png", Image.new("RGBA", (3, 3), (0, 0, 0, 0)))
@@ -204,6 +204,7 @@ def test_images_are_read_as_a_person_sees_them(save):
     save("pets/test/phone/turned.JPG", Image.new("RGB", (8, 4), WHITE), exif=exif)
     for litter in (".DS_Store", "a/._grey.png", "a/Thumbs.db", "__MACOSX/a/x.png", "info.json"):
         save(f"pets/{litter}", "litter")
+    (tmp_path / "pets/a/loop").symlink_to("..")
 
     corpus = load("pets")
 

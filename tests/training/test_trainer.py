@@ -174,6 +174,7 @@ def test_resolution_follows_the_images_up_to_the_models_own(full_batch, image_si
     [
         ("vit", {"targets": ["q_prj"]}, "no layer 'q_prj'. It has q_proj"),
         ("vit", {"resolution": 30}, "multiple of this model's patch size, 8"),
+        ("vit", {"name": "./missing"}, "there is no folder"),
         ("beit", {"resolution": 64}, "model.resolution"),
     ],
 )
