@@ -10,10 +10,10 @@ from statistics import fmean
 from fmfl_flower.ledger.reading import read_entries
 from fmfl_flower.ledger.records import Event, Line, Offer, Opening, Reply, Round, Status
 from fmfl_flower.mechanism.auction.contracts import cost
+from fmfl_flower.mechanism.auction.mechanism import FIRST_BID_ROUND
 from fmfl_flower.mechanism.terms import to_major
 
 CLOSING_ROUNDS = 8
-FIRST_BID_ROUND = 3
 
 Chosen = Callable[[str | None], bool]
 

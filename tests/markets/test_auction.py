@@ -82,6 +82,14 @@ def test_a_winner_breaks_even_when_the_stated_risk_comes_true(kind, reports, wor
         assert 0 < quote.effort <= 1 + 1e-12
 
 
+def test_before_any_bid_the_winners_get_a_real_job_that_every_type_can_afford():
+    auction, silos = Auction(winners=1, risk=0), [Silo(name="a"), Silo(name="b")]
+    [opening] = auction.quote(2, silos, np.random.default_rng(0)).values()
+    assert (opening.effort, auction.on_delivery(opening.figures)) == approx((2 / 3, -10_000))
+    [later] = auction.quote(3, silos, np.random.default_rng(0)).values()
+    assert (later.effort, auction.on_delivery(later.figures)) == approx((1 / 9, -278))
+
+
 def test_reputation_picks_the_winners_and_a_newcomer_is_tried():
     auction = Auction(select="reputation", winners=2)
     auction.state.standings.earlier = {"0": 0.1, "1": 0.9, "2": -0.5}

@@ -15,11 +15,13 @@ from fmfl_flower.mechanism.verified.alignment import alignment
 
 LEAST_ALIGNMENT = 0.45  # of the upper quartile's
 DOUBT = 1.96  # standard errors
+LEAST_YIELD = 0.15  # of the upper quartile's, for any benefit of the doubt
 LONGEST_WAIT = 64
 
 
 class Eligibility(State):
     alignments: dict[str, float] = Field(default_factory=dict)
+    yields: dict[str, float] = Field(default_factory=dict)  # what is taught per unit of length
     unqualified: dict[str, str] = Field(default_factory=dict)  # with the reason
     waits: dict[str, int] = Field(default_factory=dict)  # the length of each silo's last one
     back_in: dict[str, int] = Field(default_factory=dict)
@@ -44,13 +46,17 @@ class Eligibility(State):
             size = evidence.silos[name].size or 1.0
             if evidence.start and (one := alignment(evidence.start, update.vector, size=size)):
                 found[name], self.alignments[name] = one, one.score
+                self.yields[name] = one.gain / (update.norm or 1.0)
         if not found:
             return
         scores = np.array(list(self.alignments.values()))
         usual = np.quantile(scores, 0.75)
         spread = 1.4826 * np.median(np.abs(scores - np.median(scores)))
+        least_yield = LEAST_YIELD * np.quantile(list(self.yields.values()), 0.75)
         for name, one in found.items():
             error = spread if math.isnan(one.error) else one.error
+            if abs(self.yields[name]) < least_yield and not math.isnan(one.error):
+                error = 0.0  # or noise, whose score is near 0 and unsure, would pass on doubt alone
             if usual > 0 and one.score + DOUBT * error < LEAST_ALIGNMENT * usual:
                 self.unqualified[name] = (
                     f"not qualified: from the starting checkpoint its update does not teach the "

@@ -1,15 +1,22 @@
 """The buyers' auction, under incomplete and under complete information."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 from pydantic import Field
 
-from fmfl_flower.mechanism.auction.contracts import Contract, efficient_contract, screening_contract
+from fmfl_flower.mechanism.auction.contracts import (
+    Contract,
+    cost,
+    efficient_contract,
+    screening_contract,
+)
 from fmfl_flower.mechanism.auction.procurement import Procurement, ProcurementTerms
-from fmfl_flower.mechanism.evidence import Figures
+from fmfl_flower.mechanism.evidence import Figures, Silo
+from fmfl_flower.mechanism.protocol import Quote
 
+FIRST_BID_ROUND = 3  # the offers for round 2 go out before any reply has come
 UNTRIED = 1.0  # the best reputation, so that a newcomer gets a chance to earn its own
 
 
@@ -27,6 +34,19 @@ class Auction(Procurement):
 
     def contract(self, efficiency: float, *, rival: float) -> Contract:
         return screening_contract(efficiency, worth=self.terms.worth, rival=rival)
+
+    def quote(
+        self, round_number: int, silos: Sequence[Silo], rng: np.random.Generator
+    ) -> Mapping[str, Quote]:
+        quotes = super().quote(round_number, silos, rng)
+        if round_number >= FIRST_BID_ROUND or any("efficiency" in s.declared for s in silos):
+            return quotes
+        # Type 0's contract is for a step or two. That wastes the round, and under SCAFFOLD it
+        # leaves control variates of pure noise with silos that may never win again.
+        figures = {"efficiency": 0.0, "output": self.terms.worth, "opening": 1.0}
+        reason = "no bids are in yet: the mean type's job, at the dearest type's cost"
+        opening = Quote(figures=figures, effort=self._effort(figures), reason=reason)
+        return dict.fromkeys(quotes, opening)
 
     def award(self, bids: Mapping[str, float], rng: np.random.Generator) -> dict[str, Figures]:
         by_type = self.terms.select == "type"
@@ -48,6 +68,8 @@ class Auction(Procurement):
         }
 
     def reward(self, figures: Figures) -> float:
+        if "opening" in figures:
+            return cost(output=figures["output"], efficiency=0)
         return self.contract(figures["efficiency"], rival=figures["rival"]).reward
 
 
