@@ -8,6 +8,7 @@ Here every job draws new ones, as another project's client might.
 
 import argparse
 import itertools
+import logging
 import tempfile
 import time
 from collections import Counter
@@ -55,6 +56,7 @@ if __name__ == "__main__":
     parser.add_argument("--set", action="append", default=[], dest="overrides")
     parser.add_argument("--out", type=Path, help="keep the ledgers here")
     arguments = parser.parse_args()
+    logging.getLogger("flwr").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         out = arguments.out or Path(scratch)
         totals = {mix: measure(mix, arguments.overrides, out / mix) for mix in arguments.mixes}

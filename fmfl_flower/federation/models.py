@@ -45,6 +45,11 @@ class Layout:
     def perturb(self, model: Model, *, norm: float, rng: np.random.Generator) -> Model:
         """Return the model moved by `norm` in a random direction."""
         noise = rng.standard_normal(self.size, dtype=np.float32)
+        # Zeros stay zero where enough else can move: under Adam, the least noise in LoRA's B
+        # sends training another way.
+        movable = np.concatenate([model[key].ravel() != 0 for key in self._spans])
+        if movable.mean() >= 0.25:
+            noise *= movable
         noise *= norm / length(noise)
         for key, span in self._spans.items():
             # An array that is all positive may be a variance, which has to stay so.

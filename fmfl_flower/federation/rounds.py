@@ -113,6 +113,9 @@ class OpenRound:
         fee = self._mechanism.catch_up()
         lines = [turn.line(self.number, catch_up_fee=fee) for turn in self.turns.values()]
         federation.commit(self.number, model, lines, cost=cost, note=note)
+        # The face keeps this round for its evaluation, which needs none of the models in it.
+        self.dispatches, self._model = {}, model
+        self.__dict__.pop("_perturbed_start", None)
 
     def may_evaluate(self, name: str) -> bool:
         """Whether a silo may see this round's model: it bought the round and is still admitted."""

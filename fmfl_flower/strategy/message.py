@@ -88,8 +88,9 @@ class IncentiveStrategy(Strategy):
         self.federation.planned_rounds = num_rounds
         with self.federation.ledger:
             self._begin(initial_arrays)
+            configs = train_config, evaluate_config
             result = super().start(
-                grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate
+                grid, initial_arrays, num_rounds, timeout, *configs, evaluate_fn and evaluate
             )
             self.finish(grid, timeout)
         result.arrays = to_record(self.federation.model)

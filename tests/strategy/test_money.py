@@ -1,5 +1,7 @@
 """Who gets the model, and what they pay for it."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -21,7 +23,7 @@ CEILING = 2200
 def test_each_round_is_charged_once_at_the_price_offered_the_round_before(face):
     lines = Run(face).wrapped(4).lines(0)
     assert lines[0].event is Event.FIRST_CONTACT and not lines[0].postings
-    for before, line in zip(lines, lines[1:], strict=False):
+    for before, line in pairwise(lines):
         assert before.answer.standing_order
         assert [(p.round, p.amount) for p in line.postings] == [
             (before.offer.round, before.offer.price)

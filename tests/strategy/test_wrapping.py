@@ -153,7 +153,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(face, tmp_path, stop):
 
 def test_resuming_under_other_terms_names_the_difference(face, tmp_path):
     Run(face).wrapped(2, out=tmp_path)
-    with pytest.raises(FmflError, match="kappa was 0.5 and is now 2"):
+    with pytest.raises(FmflError, match=r"kappa was 0\.5 and is now 2"):
         Run(face).wrapped(4, out=tmp_path, resume=True, mechanism=Verified(kappa=2))
 
 

@@ -11,12 +11,14 @@ from fmfl_flower.mechanism.verified.alignment import Alignment, alignment
 from fmfl_flower.mechanism.verified.checks import Exam, Likeness
 from fmfl_flower.mechanism.verified.cohort import Lengths, typical
 from fmfl_flower.mechanism.verified.dossier import Dossier, Stage, VerifiedState, Witness
-from fmfl_flower.mechanism.verified.sketches import CLEARLY_ALIKE, cosine
+from fmfl_flower.mechanism.verified.sketches import cosine, related
 
 WITNESSES = 3  # enough that one is very likely honest
 WITNESSES_KEPT = 12
 WITNESS_ROUNDS = 3  # how long their testimony stays fresh
 ASSUMED_COSINE = 0.6  # between two honest answers, until witnesses show otherwise
+# Each step down the ladder narrows the limits, or a borderline silo would come and go.
+LEEWAY = {Stage.TRUSTED: 1.0, Stage.RETEST: 0.85, Stage.SUSPENDED: 0.7}
 SAME_ANSWER = 0.8  # an answer this like a baseline that passed need not be validated again
 
 
@@ -36,7 +38,7 @@ def examine(
                 log_ratio=math.log(update.norm / dossier.baseline.norm),
                 cosine=cosine(sketches[name], dossier.baseline.sketch),
             )
-            dossier.baseline.confirmed |= witness.cosine > CLEARLY_ALIKE
+            dossier.baseline.confirmed |= related(sketches[name], dossier.baseline.sketch)
             if dossier.stage is Stage.TRUSTED and sum(dossier.suspicion.values()) < 1:
                 others = [w for w in state.witnesses if w.silo != name]
                 state.witnesses = [*others, witness][-WITNESSES_KEPT:]
@@ -83,7 +85,7 @@ def examine(
             usual_gain=usual_gain,
             delta=delta,
             excused=dossier.excused,
-            suspended=dossier.stage is Stage.SUSPENDED,
+            leeway=LEEWAY[dossier.stage],
         )
     return exams
 
@@ -99,10 +101,12 @@ def fresh_witnesses(state: VerifiedState, round_number: int) -> int:
 def _likeness(own: Witness, dossier: Dossier, witnesses: list[Witness]) -> Likeness:
     assert dossier.baseline is not None
     cosines = [witness.cosine for witness in witnesses]
+    usual = typical(cosines) if len(cosines) > 1 else ASSUMED_COSINE
     return Likeness(
         log_ratio=own.log_ratio,
         cosine=own.cosine,
-        usual_cosine=typical(cosines) if len(cosines) > 1 else ASSUMED_COSINE,
+        usual_cosine=min(usual, dossier.baseline.cosine),
+        confirmed=dossier.baseline.confirmed,
         usual_scatter=dossier.baseline.scatter,
         jitter_growth=dossier.jitter.mean - dossier.jitter.origin,
     )

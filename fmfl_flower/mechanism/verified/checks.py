@@ -9,6 +9,7 @@ from fmfl_flower.mechanism.verified.alignment import Alignment
 # Chance that changes an update's length also turns it, so the tolerance grows with the turn.
 LEAST_CHANGE, MOST_CHANGE, CHANGE_PER_TURN = math.log(1.25), -math.log(0.7), 0.7
 LEAST_SCATTER, MOST_SCATTER, MOST_JITTER = 0.02, 2, math.log(1.4)
+MOST_LUCK = 0.3
 BOOST = 4
 LEAST_LIKENESS = 0.25
 LEAST_ALIGNMENT = 0.45
@@ -21,8 +22,14 @@ class Likeness:
     log_ratio: float
     cosine: float
     usual_cosine: float
+    confirmed: bool
     usual_scatter: float | None  # as it was in its own first audit; None before that
     jitter_growth: float  # the log change in how much its live updates vary
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether honest answers are alike enough for direction to tell. Under Adam, some are not."""
+        return self.usual_cosine >= 0.5
 
     @property
     def scatter(self) -> float:
@@ -48,7 +55,7 @@ class Exam:
     usual_gain: float
     delta: float
     excused: bool
-    suspended: bool
+    leeway: float  # 1 for a silo in good standing, and less after a failed audit
 
     def figures(self) -> dict[str, float]:
         """Return what goes on record."""
@@ -64,20 +71,24 @@ class Exam:
     @property
     def deviation(self) -> float:
         """The change from its own baseline's length, in tolerances; 1 is the limit."""
-        if self.likeness is None:
+        likeness = self.likeness
+        if likeness is None:
             return 0.0
-        ratio = self.likeness.log_ratio
+        change = likeness.log_ratio
+        # The baseline is one noisy draw, so a move back toward the cohort is partly discounted.
+        luck = math.log(self.usual_norm / self.norm) + change if self.usual_norm else 0.0
+        if change > 0:
+            change = max(0.0, change - min(max(luck, 0), MOST_LUCK))
+        else:
+            change = min(0.0, change + min(max(-luck, 0), MOST_LUCK) / 2)
         # Drift is the least that any witness showed, and silos feel it to different degrees.
         low, high = sorted((0.0, 2 * self.drift))
-        unexplained = ratio - min(max(ratio, low), high)
-        turn = math.sqrt(1 - self.likeness.cosine)
-        tolerance = min(max(CHANGE_PER_TURN * turn, LEAST_CHANGE), MOST_CHANGE)
-        return unexplained / (tolerance * self.leeway)
-
-    @property
-    def leeway(self) -> float:
-        """The way back is narrower than the way out, or a borderline silo would come and go."""
-        return 0.7 if self.suspended else 1.0
+        change -= min(max(change, low), high)
+        if change < -LEAST_CHANGE / 2 and likeness.usual_scatter and likeness.repeatable:
+            # Of a short update, only the part along the baseline is progress. The rest is noise.
+            change += math.log(min(max(likeness.cosine / likeness.usual_cosine, 0.5), 1))
+        turn = math.sqrt(1 - likeness.cosine)
+        return change / min(max(CHANGE_PER_TURN * turn, LEAST_CHANGE), MOST_CHANGE) / self.leeway
 
 
 @dataclass(frozen=True)
@@ -104,6 +115,10 @@ def _copy(exam: Exam) -> str:
 def _direction(exam: Exam) -> str:
     likeness = exam.likeness
     if likeness is None or likeness.cosine >= LEAST_LIKENESS * likeness.usual_cosine:
+        return ""
+    # A silo's data may change. An update that plainly teaches the labels is not noise.
+    teaches = exam.alignment is not None and exam.alignment.score >= 0.75 * exam.usual_alignment
+    if teaches or (likeness.confirmed and not likeness.repeatable):
         return ""
     return (
         f"its update is unlike its first from the same start (cosine {likeness.cosine:.2f}; "

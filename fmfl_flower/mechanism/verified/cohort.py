@@ -48,7 +48,8 @@ class Lengths:
             (squares + PRIOR_WEIGHT * USUAL_SPREAD**2) / (plausible.size - 1 + PRIOR_WEIGHT)
         )
         limit = float(np.clip(math.exp(-SPREADS * spread), *SHORT_LIMITS))
-        return math.exp(np.median(plausible)), limit
+        # Epochs come in whole batches, so one example more can double the steps.
+        return math.exp(np.median(plausible)), limit / 2 ** float(self._slopes[:2].mean())
 
     def long(self, size: float) -> float:
         """Return the length of a long but ordinary update at this size: the upper quartile.
@@ -67,13 +68,14 @@ class Lengths:
 
 
 def _slope_interval(x: np.ndarray, y: np.ndarray, delta: float) -> np.ndarray:
+    """Return the lowest, likeliest and highest slope."""
     first, second = np.triu_indices(x.size, 1)
     runs, rises = x[first] - x[second], y[first] - y[second]
     # A difference that no slope from 0 to 1 comes near is cheating, and says nothing of size.
     unexplained = np.abs(rises - runs / 2) - np.abs(runs / 2)
     apart = (runs != 0) & (unexplained < -math.log(SHORT_LIMITS[1]))
     if not apart.any():
-        return np.array([0.0, 1.0])
+        return np.array([0.0, 0.0, 1.0])
     # Sen's interval, from the variance of Kendall's τ. Silos close in size say little.
     margin = delta / 2 * math.sqrt(2 * (2 * x.size + 5) / (9 * x.size * (x.size - 1)))
     levels = np.clip([0.5 - margin, 0.5, 0.5 + margin], 0.05, 0.95)

@@ -52,7 +52,9 @@ class Baseline(State):
 
     norm: float
     sketch: Sketch
-    scatter: float | None = None  # the squared distance to its next answer, as a share of norm²
+    # How its next answer compared with this one: the measure of its own noise.
+    scatter: float | None = None
+    cosine: float = 1.0
     confirmed: bool = False  # a later update has pointed the same way, so it was not noise
 
 

@@ -166,6 +166,7 @@ class Verified(Mechanism):
                 )
                 if exam.likeness and dossier.baseline.scatter is None:
                     dossier.baseline.scatter = exam.likeness.scatter
+                    dossier.baseline.cosine = exam.likeness.cosine
                 standing.pass_audit(
                     dossier, deviation=abs(exam.deviation), round_number=evidence.round
                 )

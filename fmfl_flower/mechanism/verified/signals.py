@@ -9,10 +9,11 @@ import numpy as np
 from fmfl_flower.mechanism.evidence import Evidence, Vector
 from fmfl_flower.mechanism.verified.cohort import typical
 from fmfl_flower.mechanism.verified.dossier import VerifiedState
-from fmfl_flower.mechanism.verified.sketches import CLEARLY_ALIKE, basis, cosine
+from fmfl_flower.mechanism.verified.sketches import basis, cosine, related
 
 EFFORT_MARGIN = -math.log(0.8)
 FAR_BELOW = 0.25  # of the cohort's typical figure
+CLEARLY_ALIKE = 0.2  # below this cosine, updates are too noisy to compare
 HARMFUL = -3.0  # robust standard deviations of benefit
 
 
@@ -74,11 +75,17 @@ def read(
         if (baseline := dossiers[name].baseline)
     }
     usual_effort = typical(efforts.values())
-    originality = _shares(_outside(state.recent_steps, {n: sketches[n] for n in moving}), least=0)
     cosines = {
         name: cosine(sketches[name], previous)
         for name in moving
         if (previous := dossiers[name].previous) is not None
+    }
+    outside = _outside(state.recent_steps, {name: sketches[name] for name in moving})
+    # A silo that leads the model also lies along its steps, but nearer still to its own last update.
+    originality = {
+        name: share
+        for name, share in _shares(outside, least=0).items()
+        if outside[name] <= 1 - cosines.get(name, 0.0) ** 2 + 1e-6
     }
     steadiness = _shares(cosines, least=CLEARLY_ALIKE)
     distances = {n: float(np.linalg.norm(sketches[n] - dossiers[n].previous)) for n in cosines}
@@ -90,9 +97,8 @@ def read(
         dossier = dossiers[name]
         if name in efforts:
             dossier.effort.add(efforts[name] - usual_effort)
-        if dossier.baseline and not dossier.baseline.confirmed and name not in evidence.audits:
-            alike = cosine(sketches[name], dossier.baseline.sketch) > CLEARLY_ALIKE
-            dossier.baseline.confirmed = alike
+        if dossier.baseline and dossier.effort.count <= 3 and name not in evidence.audits:
+            dossier.baseline.confirmed |= related(sketches[name], dossier.baseline.sketch)
         if jitters.get(name):
             dossier.jitter.add(math.log(jitters[name]))
         dossier.previous = sketches[name]

@@ -11,6 +11,7 @@ from fmfl_flower.mechanism.verified.terms import VerifiedTerms
 
 # A routine audit falls at random within a span that grows with each one passed.
 SHORTEST_GAP, SPAN_PER_PASS, LONGEST_SPAN = 5, 20, 80
+NEAR_MISS = 0.6  # of the limit; the next audit then comes soon
 FORGIVENESS = 0.7  # what is left of a suspicion after a round without its signal
 STALE_ROUNDS = 3
 PASSES_TO_RETURN, FIRST_WAIT, LONGEST_WAIT = 2, 2, 16
@@ -87,13 +88,15 @@ def pass_audit(dossier: Dossier, *, deviation: float, round_number: int) -> None
         dossier.passes = 0
     elif dossier.stage is Stage.RETEST:
         dossier.verdict = ""
-    elif deviation < 0.5:
+    elif deviation <= NEAR_MISS:
         # A signal that accused a silo wrongly counts for less against it from now on.
         for name, level in dossier.suspicion.items():
             if level > 0.5:
                 dossier.credence[name] = dossier.credence.get(name, 1.0) / 3
     restore(dossier)
     dossier.capability = 1 - deviation**2 / 2
+    if deviation > NEAR_MISS:
+        dossier.passes = 0
 
 
 def fail_audit(dossier: Dossier, accusation: str, round_number: int) -> None:
