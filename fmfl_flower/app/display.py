@@ -48,8 +48,8 @@ def print_summary(summary: Summary, folder: Path, console: Console) -> None:
         f"Stopped: {summary.stopped_because}.",
         f"On held-out data after round {summary.measured_in_round}: "
         f"{_quality(accuracy=summary.accuracy, loss=summary.loss)}.",
-        f"The server took {summary.revenue:,.2f} {summary.currency} "
-        f"against costs of {summary.cost:,.2f}.",
+        f"The server {'took' if summary.revenue >= 0 else 'paid out'} {abs(summary.revenue):,.2f} "
+        f"{summary.currency}. Its own costs were {summary.cost:,.2f}.",
         f"The report, the ledger and the adapter are in {folder}",
     ]
     console.print("\n".join(lines), markup=False, highlight=False, soft_wrap=True)
