@@ -35,6 +35,10 @@ TASK_FILE = "task.json"
 Check = Callable[[], str]
 
 
+def settings(folders: Folders) -> str:
+    return f"it may train {', '.join(SiloSettings.read(folders.settings).models) or 'no model'}"
+
+
 def budget(folders: Folders) -> str:
     limit = SiloSettings.read(folders.settings).budget
     if not limit:
@@ -140,7 +144,7 @@ def main(part: str, node_id: str = "") -> bool:
             ]
         )
     folders = Folders()
-    if not report([("settings", lambda: SiloSettings.read(folders.settings) and "they are valid")]):
+    if not report([("settings", partial(settings, folders))]):
         return False
     if part == "settings":
         report([("budget", partial(budget, folders))])  # a silo may join first and set one later

@@ -60,7 +60,8 @@ def write_context(folder: Path) -> None:
     for preset in presets().values():
         shutil.copy(preset, package / "presets")
     shutil.copy(ASSETS / "deploy/gateway.conf", package.parent)
-    shutil.copy(ASSETS / "deploy/Dockerfile", folder)
+    for name in ("Dockerfile", "local-base.sh"):
+        shutil.copy(ASSETS / "deploy" / name, folder)
     pins = _pins()
     (folder / "torch.txt").write_text(pins["torch"])
     (folder / "requirements.txt").write_text("".join(pins.values()))

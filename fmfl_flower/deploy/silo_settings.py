@@ -27,7 +27,7 @@ class SiloData(Frozen):
                 f"data.path is {self.path!r}, and the data folder holds nothing there. That folder "
                 "is ./data, or the one that FMFL_DATA names in .env."
             )
-        return DataSettings(**self.model_dump() | {"path": str(path)})
+        return DataSettings(path=str(path), **self.model_dump(exclude={"path"}))
 
 
 class SiloSettings(Frozen):

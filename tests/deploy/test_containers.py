@@ -99,8 +99,8 @@ def test_accuracy_rises_and_only_the_cheater_is_suspended(deployment, run):
 def test_honest_silos_hold_the_final_adapter_and_the_books_match_all_receipts(deployment, run):
     found, final = verify(run), deployment.rounds()[-1].model_hash
 
-    assert found.signed_acceptances > 0
-    assert found.unsigned_acceptances == 0
+    assert found.offers["signed"] > 0
+    assert found.offers["unsigned"] == 0
     for number, holds in {1: [final], 2: [final], 3: []}.items():
         state = deployment.state_of(number)
         agreement = deployment.agreement(f"silo-{number}", state)
