@@ -28,7 +28,7 @@ class Likeness:
 
     @property
     def repeatable(self) -> bool:
-        """Whether honest answers are alike enough for direction to tell. Under Adam, some are not."""
+        """Whether honest answers are alike enough for direction to tell. Not all are."""
         return self.usual_cosine >= 0.5
 
     @property

@@ -49,7 +49,8 @@ class Lengths:
         )
         limit = float(np.clip(math.exp(-SPREADS * spread), *SHORT_LIMITS))
         # Epochs come in whole batches, so one example more can double the steps.
-        return math.exp(np.median(plausible)), limit / 2 ** float(self._slopes[:2].mean())
+        rounding = 2 ** min(1.0, float(self._slopes[:2].sum()))
+        return math.exp(np.median(plausible)), limit / rounding
 
     def long(self, size: float) -> float:
         """Return the length of a long but ordinary update at this size: the upper quartile.

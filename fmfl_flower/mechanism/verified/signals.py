@@ -81,7 +81,7 @@ def read(
         if (previous := dossiers[name].previous) is not None
     }
     outside = _outside(state.recent_steps, {name: sketches[name] for name in moving})
-    # A silo that leads the model also lies along its steps, but nearer still to its own last update.
+    # A silo that leads the model lies along its steps too, but nearer still to its own last one.
     originality = {
         name: share
         for name, share in _shares(outside, least=0).items()
