@@ -74,11 +74,11 @@ class LinearHead:
         logs, true = _log_softmax(values @ head.reshape(self._shape)), (range(len(labels)), labels)
         errors = np.exp(logs)
         errors[true] -= 1
-        return -float(logs[true].mean()), (values.T @ (errors / len(labels))).ravel()
+        return -float(logs[true].mean()), np.asarray(values.T @ (errors / len(labels))).ravel()
 
     def _train(self, job: Job) -> Trained:
         settings, rate = self.train_settings, self._rate * job.rate_scale
-        labels = (job.shard.labels + job.flip_labels) % self._shape[1]  # type: ignore[operator]
+        labels = (np.asarray(job.shard.labels) + job.flip_labels) % self._shape[1]
         head, losses = job.adapter.copy(), []
         mean, square = np.zeros_like(head), np.zeros_like(head)
         for step, rows in enumerate(draw_batches(job, settings), start=1):

@@ -39,10 +39,11 @@ def value_round(
     estimate has a bias but no sampling error. What the validation data cannot score counts as 0.
     """
     game, players = update_game(referee, updates), len(updates)
+    errors: Vector = np.zeros(players)
     if valuation == "linear":
-        values, errors = linear_values(referee, updates), np.zeros(players)
+        values = linear_values(referee, updates)
     elif valuation == "exact" and players <= banzhaf.MOST_EXACT_PLAYERS:
-        values, errors = banzhaf.exact(game, players), np.zeros(players)
+        values = banzhaf.exact(game, players)
     else:
         evaluations = SAMPLES_A_SILO * players
         values, errors = banzhaf.sampled(game, players, evaluations=evaluations, rng=rng)
