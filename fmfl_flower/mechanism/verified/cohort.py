@@ -11,6 +11,7 @@ PRIOR_WEIGHT = 3
 # A silo is held to be this many spreads short only by doing less, within these limits.
 SPREADS = 4
 SHORT_LIMITS = (0.35, 0.55)
+PLAINLY_EPOCHS = 0.2  # the lowest slope that the cohort allows is above this
 
 
 def typical(values: Iterable[float], default: float = 0.0) -> float:
@@ -49,7 +50,7 @@ class Lengths:
         )
         limit = float(np.clip(math.exp(-SPREADS * spread), *SHORT_LIMITS))
         # Epochs come in whole batches, so one example more can double the steps.
-        rounding = 2 ** min(1.0, float(self._slopes[:2].sum()))
+        rounding = 2 if self._slopes[0] > PLAINLY_EPOCHS else 1
         return math.exp(np.median(plausible)), limit / rounding
 
     def long(self, size: float) -> float:

@@ -156,20 +156,15 @@ class Verified(Mechanism):
                 check, accusation = failed[0]
                 dossier.needs_controls = check.controlled and evidence.round > 1
                 standing.fail_audit(dossier, accusation, evidence.round)
-            elif dossier.baseline is None and dossier.stage is Stage.TRUSTED:
+                continue
+            if dossier.baseline is None:
                 dossier.baseline = Baseline(norm=exam.norm, sketch=sketches[name])
-                standing.restore(dossier)
-                dossier.last_audit = evidence.round
-            else:
-                dossier.baseline = dossier.baseline or Baseline(
-                    norm=exam.norm, sketch=sketches[name]
-                )
-                if exam.likeness and dossier.baseline.scatter is None:
-                    dossier.baseline.scatter = exam.likeness.scatter
-                    dossier.baseline.cosine = exam.likeness.cosine
-                standing.pass_audit(
-                    dossier, deviation=abs(exam.deviation), round_number=evidence.round
-                )
+            elif exam.likeness and dossier.baseline.scatter is None:
+                dossier.baseline.scatter = exam.likeness.scatter
+                dossier.baseline.cosine = exam.likeness.cosine
+            standing.pass_audit(dossier, deviation=abs(exam.deviation), round_number=evidence.round)
+            if exam.likeness is None and dossier.stage is Stage.TRUSTED:
+                dossier.passes = 0  # nothing has been compared with this baseline yet
 
     def _scales(self, evidence: Evidence) -> dict[str, float]:
         """Withhold the updates of silos in doubt, and cut overlong ones, in the same round."""

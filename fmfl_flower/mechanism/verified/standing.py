@@ -30,7 +30,7 @@ def admit(dossier: Dossier, round_number: int, chance: float, terms: VerifiedTer
             return Admission(Action.AUDIT, "audited, to requalify")
         return Admission(Action.BAR)
     if dossier.stage is Stage.RETEST:
-        return Admission(Action.AUDIT, "sits this round out for a second audit")
+        return Admission(Action.AUDIT, "second audit")
     confidence = dossier.confidence(terms.decay)
     if confidence < terms.threshold:
         grounds = [s.meaning for s in SIGNALS if dossier.suspicion.get(s.name, 0) > 0.25]
