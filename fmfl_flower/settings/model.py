@@ -121,7 +121,7 @@ class Settings(Frozen):
     @property
     def validation_data(self) -> DataSettings:
         """Return how to read `validation.path`: as the training data is read."""
-        alone = {"silos": {}, "silo_column": None, "test": None, "subset": None}
+        alone: dict[str, Any] = {"silos": {}, "silo_column": None, "test": None, "subset": None}
         return self.data.model_copy(update={"path": self.validation.path, **alone})
 
     @field_validator("cheaters")

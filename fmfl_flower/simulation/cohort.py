@@ -90,10 +90,14 @@ def assemble(settings: Settings, corpus: "Corpus | None" = None) -> Cohort:
 
 
 def cast(shares: Mapping[str, float], silos: int) -> list[str]:
-    """Return a behaviour for each silo: the nearest whole numbers, by largest remainder."""
+    """Return a behaviour for each silo: the nearest whole numbers, by largest remainder.
+
+    Rounding never costs the honest silos a majority that the shares leave them.
+    """
     exact = {name: round(shares[name] * silos, 9) for name in sorted(shares)}
     counts = {name: math.floor(number) for name, number in exact.items()}
-    cheaters = min(silos, math.floor(sum(exact.values()) + 0.5))
+    wanted = round(sum(exact.values()), 6)
+    cheaters = min(math.floor(wanted + 0.5), (silos - 1) // 2 if 2 * wanted < silos else silos)
     by_remainder = sorted(exact, key=lambda name: counts[name] - exact[name])
     for name in by_remainder[: cheaters - sum(counts.values())]:
         counts[name] += 1

@@ -53,6 +53,7 @@ def test_a_sample_keeps_the_classes_in_proportion():
         ({"hoarder": 0.3, "periodic": 0.2}, 8, {"hoarder": 2, "periodic": 2, "honest": 4}),
         ({"noise": 0.1}, 8, {"noise": 1, "honest": 7}),
         ({"echo": 0.5, "noise": 0.5}, 3, {"echo": 2, "noise": 1}),
+        ({"echo": 0.375}, 2, {"honest": 2}),
         ({"echo": 0.0}, 2, {"honest": 2}),
     ],
 )
