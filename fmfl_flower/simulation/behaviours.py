@@ -52,6 +52,11 @@ def _echo(silo: Conduct) -> Vector:
     return step
 
 
+def _noisy_replay(silo: Conduct) -> Vector:
+    first = silo.recall("update", silo.train)
+    return first if silo.round == 1 else first + 0.2 * silo.noise(like=first)
+
+
 def _false_accuracy(silo: Conduct) -> Vector:
     update = silo.train(LAZY)
     silo.claims |= {"accuracy": 0.99, "loss-gain": 10.0}
@@ -82,6 +87,7 @@ BEHAVIOURS: Mapping[str, Behaviour] = {
     "noise": Behaviour("sends noise of a plausible length", _noise),
     "echo": Behaviour("sends back the model's last step", _echo),
     "replay": Behaviour("sends its first update again", lambda s: s.recall("update", s.train)),
+    "noisy_replay": Behaviour("sends its first update again, with noise", _noisy_replay),
     "label_flip": Behaviour("trains on shifted labels", lambda s: s.train(flip_labels=True)),
     "sign_flip": Behaviour("sends the opposite of its update", lambda s: -s.train()),
     "boost": Behaviour("sends ten times its update", lambda s: 10 * s.train()),

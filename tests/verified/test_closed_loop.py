@@ -80,6 +80,11 @@ def test_a_silo_whose_data_changes_is_kept():
     assert bed.tally()["ever suspended"] == 0
 
 
+def test_a_replay_disguised_with_noise_is_caught_without_an_audit():
+    lines = Bed(Scenario(mix={"noisy_replay": 1}, rounds=20)).run().lines(0)
+    assert any("no new, usable update" in line.reason for line in lines)
+
+
 def test_the_sole_holder_of_a_class_is_valued_most():
     bed = Bed(Scenario(sole_holder=True, dirichlet=100, rounds=20)).run()
     contributions = [line.contribution for line in bed.rounds[-1].lines]

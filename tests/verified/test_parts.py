@@ -100,7 +100,7 @@ def test_the_ladder_is_one_round_out_then_suspension_then_a_way_back():
     dossier, stages = Dossier(), []
     for number, passed in enumerate([False, True, False, False, True, False, True, True], 1):
         if passed:
-            standing.pass_audit(dossier, deviation=0, round_number=number)
+            standing.pass_audit(dossier, closeness=0, round_number=number)
         else:
             standing.fail_audit(dossier, "short", number)
         stages.append(dossier.stage.value[0])

@@ -8,7 +8,8 @@ from fmfl_flower.mechanism.verified.alignment import Alignment
 
 # Chance that changes an update's length also turns it, so the tolerance grows with the turn.
 LEAST_CHANGE, MOST_CHANGE, CHANGE_PER_TURN = math.log(1.25), -math.log(0.7), 0.7
-LEAST_SCATTER, MOST_SCATTER, MOST_JITTER = 0.02, 2, math.log(1.4)
+LEAST_SCATTER, MOST_SCATTER, MOST_JITTER = 0.03, 2.4, math.log(1.4)
+LEAST_GROWTH = math.log(1.06)
 MOST_LUCK = 0.3
 BOOST = 4
 LEAST_LIKENESS = 0.25
@@ -67,6 +68,13 @@ class Exam:
         if self.alignment:
             figures["audit.alignment"] = self.alignment.score
         return figures
+
+    @property
+    def closeness(self) -> float:
+        """How near a passing answer came to failing, from 0 to 1."""
+        own = self.likeness
+        rescales = own and own.log_ratio > LEAST_GROWTH and own.jitter_growth > MOST_JITTER
+        return max(abs(self.deviation), 0.8 if rescales else 0.0)
 
     @property
     def deviation(self) -> float:
@@ -137,7 +145,7 @@ def _effort(exam: Exam) -> str:
 def _scatter(exam: Exam) -> str:
     """Fewer steps, scaled up, give the right length with more noise, live and in audits alike."""
     likeness = exam.likeness
-    if likeness is None or likeness.usual_scatter is None or likeness.log_ratio <= 0:
+    if likeness is None or likeness.usual_scatter is None or likeness.log_ratio < LEAST_GROWTH:
         return ""
     growth = likeness.scatter / max(likeness.usual_scatter, LEAST_SCATTER)
     if growth < MOST_SCATTER**exam.leeway or likeness.jitter_growth < MOST_JITTER * exam.leeway:

@@ -84,6 +84,7 @@ class Dossier(State):
     suspicion: dict[str, float] = Field(default_factory=dict)
     credence: dict[str, float] = Field(default_factory=dict)
     empty_rounds: int = 0
+    disguised_rounds: int = 0
 
     # Attendance
     away: int = 0  # rounds of silence in a row

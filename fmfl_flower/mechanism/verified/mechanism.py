@@ -162,7 +162,7 @@ class Verified(Mechanism):
             elif exam.likeness and dossier.baseline.scatter is None:
                 dossier.baseline.scatter = exam.likeness.scatter
                 dossier.baseline.cosine = exam.likeness.cosine
-            standing.pass_audit(dossier, deviation=abs(exam.deviation), round_number=evidence.round)
+            standing.pass_audit(dossier, closeness=exam.closeness, round_number=evidence.round)
             if exam.likeness is None and dossier.stage is Stage.TRUSTED:
                 dossier.passes = 0  # nothing has been compared with this baseline yet
 

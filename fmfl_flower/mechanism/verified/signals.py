@@ -8,12 +8,16 @@ import numpy as np
 
 from fmfl_flower.mechanism.evidence import Evidence, Vector
 from fmfl_flower.mechanism.verified.cohort import typical
-from fmfl_flower.mechanism.verified.dossier import VerifiedState
+from fmfl_flower.mechanism.verified.dossier import Dossier, VerifiedState
 from fmfl_flower.mechanism.verified.sketches import basis, cosine, related
 
 EFFORT_MARGIN = -math.log(0.8)
 FAR_BELOW = 0.25  # of the cohort's typical figure
 CLEARLY_ALIKE = 0.2  # below this cosine, updates are too noisy to compare
+# Distances from a silo's first update, in distances from its last; a noisy copy has 1/√2.
+MOVED_ON, STAYED = 1.3, (0.65, 0.76)
+DISGUISED_ROUNDS = 5  # in a row, as an honest update lands there now and then
+NEAR_COPY = 0.9  # a cosine
 HARMFUL = -3.0  # robust standard deviations of benefit
 
 
@@ -90,6 +94,7 @@ def read(
     steadiness = _shares(cosines, least=CLEARLY_ALIKE)
     distances = {n: float(np.linalg.norm(sketches[n] - dossiers[n].previous)) for n in cosines}
     jitters = _shares(distances, least=0)
+    disguised = _disguised_replays(sketches, distances, dossiers)
     last_step = float(np.linalg.norm(state.recent_steps[-1])) if state.recent_steps else 0.0
 
     readings = {}
@@ -102,6 +107,11 @@ def read(
         if jitters.get(name):
             dossier.jitter.add(math.log(jitters[name]))
         dossier.previous = sketches[name]
+        dossier.disguised_rounds = dossier.disguised_rounds + 1 if name in disguised else 0
+        # In round 1 the audit has already noted this update.
+        repeated = name not in evidence.audits and dossier.repeats(
+            update, sketches[name], rounding=evidence.rounding, moved=last_step
+        )
         readings[name] = Reading(
             length=update.norm / usual_norm if usual_norm else 0.0,
             effort_change=dossier.effort.change(delta),
@@ -111,12 +121,30 @@ def read(
             benefit=benefits.get(name, 0.0),
             # A schedule that has run down to nothing leaves every update empty.
             empty=name not in moving and usual_norm > 1000 * evidence.rounding,
-            copied=name not in evidence.audits
-            and dossier.repeats(
-                update, sketches[name], rounding=evidence.rounding, moved=last_step
-            ),
+            copied=repeated or dossier.disguised_rounds >= DISGUISED_ROUNDS,
         )
     return readings
+
+
+def _disguised_replays(
+    sketches: Mapping[str, Vector], steps: Mapping[str, float], dossiers: Mapping[str, Dossier]
+) -> set[str]:
+    """Return the silos that send their first update again, with fresh noise on it.
+
+    Once the model has moved on, an honest update is nearer to the one before than to the first.
+    A noisy copy is one dose of noise from the first, and two from the one before.
+    """
+    firsts = {n: d.baseline.sketch for n, d in dossiers.items() if d.baseline and steps.get(n)}
+    travelled = {
+        n: float(np.linalg.norm(sketches[n] - first)) / steps[n] for n, first in firsts.items()
+    }
+    if typical(travelled.values()) < MOVED_ON:
+        return set()
+    return {
+        name
+        for name, first in firsts.items()
+        if STAYED[0] < travelled[name] < STAYED[1] and cosine(sketches[name], first) > NEAR_COPY
+    }
 
 
 def _outside(steps: list[Vector], sketches: Mapping[str, Vector]) -> dict[str, float]:

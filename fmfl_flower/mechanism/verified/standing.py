@@ -78,8 +78,8 @@ def note_attendance(dossier: Dossier, *, present: bool, round_number: int) -> No
             dossier.passes_needed *= 3
 
 
-def pass_audit(dossier: Dossier, *, deviation: float, round_number: int) -> None:
-    """`deviation` is how near the answer came to the limit, from 0 to 1."""
+def pass_audit(dossier: Dossier, *, closeness: float, round_number: int) -> None:
+    """`closeness` is how near the answer came to the limit, from 0 to 1."""
     dossier.last_audit, dossier.passes = round_number, dossier.passes + 1
     if dossier.stage is Stage.SUSPENDED:
         if dossier.passes < dossier.passes_needed:
@@ -88,14 +88,14 @@ def pass_audit(dossier: Dossier, *, deviation: float, round_number: int) -> None
         dossier.passes = 0
     elif dossier.stage is Stage.RETEST:
         dossier.verdict = ""
-    elif deviation <= NEAR_MISS:
+    elif closeness <= NEAR_MISS:
         # A signal that accused a silo wrongly counts for less against it from now on.
         for name, level in dossier.suspicion.items():
             if level > 0.5:
                 dossier.credence[name] = dossier.credence.get(name, 1.0) / 3
     restore(dossier)
-    dossier.capability = 1 - deviation**2 / 2
-    if deviation > NEAR_MISS:
+    dossier.capability = 1 - closeness**2 / 2
+    if closeness > NEAR_MISS:
         dossier.passes = 0
 
 
