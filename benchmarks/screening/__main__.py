@@ -1,6 +1,6 @@
 """Measure the default mechanism on the test bed, and print Markdown tables.
 
-python -m benchmarks.screening --data digits mnist.npz --seeds 11 12 [PART...]
+python -m benchmarks.screening --data digits mnist.npz --seeds 21 22 [PART...]
 """
 
 import argparse
@@ -104,7 +104,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*SUITES, *others])
     parser.add_argument("--data", nargs="+", default=["digits"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[11, 12, 13, 14, 15])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[21, 22, 23, 24, 25])
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     with ProcessPoolExecutor(arguments.workers) as pool:

@@ -192,9 +192,12 @@ class Bed:
         random.seed(self.scenario.seed)  # Flower samples from the global generator
         result = strategy.start(grid, ArrayRecord([self.start]), self.scenario.rounds)
         self.weights = result.arrays["0"].numpy()
-        predictions = (self.x[self.test_rows] @ self.weights).argmax(axis=1)
-        self.accuracy = float((predictions == self.y[self.test_rows]).mean())
+        self.accuracy = self.test_accuracy()
         return self.accuracy
+
+    def test_accuracy(self):
+        predictions = (self.x[self.test_rows] @ self.weights).argmax(axis=1)
+        return float((predictions == self.y[self.test_rows]).mean())
 
     def lines(self, silo):
         """Return one silo's line in each round."""

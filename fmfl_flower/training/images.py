@@ -161,9 +161,11 @@ def enlarge(images: Tensor, side: int) -> Tensor:
     pixels = images.to(torch.float32, memory_format=torch.contiguous_format)
     height, width = images.shape[2:]
     if width != side:
-        pixels = (pixels @ _bicubic(width, side, images.device)).round_().clamp_(0, 255)
+        pixels = (pixels @ _bicubic(width, side, images.device)).add_(0.5).floor_().clamp_(0, 255)
     if height != side:
-        pixels = (_bicubic(height, side, images.device).T @ pixels).round_().clamp_(0, 255)
+        pixels = (
+            (_bicubic(height, side, images.device).T @ pixels).add_(0.5).floor_().clamp_(0, 255)
+        )
     return pixels
 
 

@@ -73,8 +73,7 @@ def test_the_demo_learns_tells_cheaters_apart_and_leaves_a_plain_peft_adapter(tm
     assert load_settings(run / "settings.toml").model.name == "facebook/dinov2-small"
     finish("verify", run)
     reloaded = subprocess.check_output([sys.executable, "-c", WITH_PLAIN_PEFT, run], text=True)
-    # Enlarging on the device rounds a few pixels unlike Pillow, which can tip one of 359 images.
-    assert float(reloaded) == pytest.approx(summary["accuracy"], abs=0.003)
+    assert float(reloaded) == pytest.approx(summary["accuracy"])
 
 
 def test_help_loads_no_heavy_library():

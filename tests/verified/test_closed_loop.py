@@ -80,6 +80,25 @@ def test_a_silo_whose_data_changes_is_kept():
     assert bed.tally()["ever suspended"] == 0
 
 
+def test_a_seeded_client_that_does_not_feel_the_perturbation_is_no_copier():
+    """As with LoRA under SGD: only A is perturbed, and while B is zero it hardly matters."""
+
+    class Unfeeling(Bed):
+        def train(self, silo, weights, config):
+            self.calls[silo] = config["server-round"]
+            return np.vstack([super().train(silo, weights[:65], config), weights[65:]])
+
+        def test_accuracy(self):
+            return None
+
+    bed = Unfeeling(Scenario(validation=False, rounds=25))
+    bed.start = np.vstack([0 * bed.start, bed.start])
+    bed.run()
+    cosines = [line.figures.get("audit.cosine", 0) for e in bed.rounds for line in e.lines]
+    assert max(cosines) > 1 - 1e-9
+    assert bed.tally()["ever suspended"] == 0
+
+
 def test_a_replay_disguised_with_noise_is_caught_without_an_audit():
     lines = Bed(Scenario(mix={"noisy_replay": 1}, rounds=20)).run().lines(0)
     assert any("no new, usable update" in line.reason for line in lines)

@@ -19,6 +19,7 @@ WITNESS_ROUNDS = 3  # how long their testimony stays fresh
 ASSUMED_COSINE = 0.6  # between two honest answers, until witnesses show otherwise
 # Each step down the ladder narrows the limits, or a borderline silo would come and go.
 LEEWAY = {Stage.TRUSTED: 1.0, Stage.RETEST: 0.85, Stage.SUSPENDED: 0.7}
+SOUND_WORK = 0.8  # the quality of live updates
 SAME_ANSWER = 0.8  # an answer this like a baseline that passed need not be validated again
 
 
@@ -62,19 +63,31 @@ def examine(
     usual_alignment = typical(score for score in scores if score >= typical(scores))
     usual_gain = typical(gain for gain in gains if gain >= typical(gains))
 
+    copies = {
+        name
+        for name, update in evidence.audits.items()
+        if state.dossiers[name].repeats(
+            update,
+            sketches[name],
+            rounding=evidence.rounding,
+            moved=PERTURBATION * lengths.usual(sizes[name])[0],
+        )
+    }
+    # A client with a fixed seed may barely feel the perturbation. Then a silo whose live work is
+    # sound repeats itself too, and a copy proves nothing in this run.
+    state.honest_copies |= any(state.dossiers[name].quality.mean > SOUND_WORK for name in copies)
+
     exams = {}
     for name, update in evidence.audits.items():
         dossier, witnesses = state.dossiers[name], [w for w in state.witnesses if w.silo != name]
         usual_norm, shortest = lengths.usual(sizes[name])
         own = likeness.get(name)
-        if own and _outgrew_baseline(dossier, own, usual_norm):
+        if own and _outgrew_baseline(dossier, own, max(usual_norm, typical(norms.values()))):
             dossier.baseline = own = None
         exams[name] = Exam(
             norm=update.norm,
             empty=update.norm <= evidence.rounding,
-            copied=dossier.repeats(
-                update, sketches[name], rounding=evidence.rounding, moved=PERTURBATION * usual_norm
-            ),
+            copied=name in copies and not state.honest_copies,
             likeness=own and _likeness(own, dossier, witnesses),
             drift=_drift(witnesses, others=len(known) - 1),
             usual_norm=usual_norm,

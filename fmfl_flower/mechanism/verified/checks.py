@@ -183,7 +183,7 @@ def _labels(exam: Exam) -> str:
 
 CHECKS = (
     Check("empty", _empty, false_alarms=0.001),
-    Check("copy", _copy, false_alarms=0.001),
+    Check("copy", _copy, false_alarms=0.001, controlled=True),
     Check("direction", _direction, false_alarms=0.001, controlled=True),
     Check("effort", _effort, false_alarms=0.005, controlled=True),
     Check("scatter", _scatter, false_alarms=0.002),

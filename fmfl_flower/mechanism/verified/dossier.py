@@ -132,6 +132,7 @@ class Witness(State):
 class VerifiedState(State):
     dossiers: dict[str, Dossier] = Field(default_factory=dict)
     witnesses: list[Witness] = Field(default_factory=list)
+    honest_copies: bool = False
     sketch_seed: int | None = None
     recent_steps: list[Sketch] = Field(default_factory=list)
     unrecovered: int = 0  # the server's cost so far, less the shares charged for it
