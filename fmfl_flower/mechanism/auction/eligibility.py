@@ -40,7 +40,7 @@ class Eligibility(State):
 
     def examine(self, evidence: Evidence) -> None:
         """Qualify the silos whose update from the starting checkpoint teaches the true labels."""
-        found = {}
+        found, retaking = {}, set(self.unqualified)
         for name, update in evidence.audits.items():
             self.unqualified.pop(name, None)
             size = evidence.silos[name].size or 1.0
@@ -55,8 +55,10 @@ class Eligibility(State):
         least_yield = LEAST_YIELD * np.quantile(list(self.yields.values()), 0.75)
         for name, one in found.items():
             error = spread if math.isnan(one.error) else one.error
-            if abs(self.yields[name]) < least_yield and not math.isnan(one.error):
-                error = 0.0  # or noise, whose score is near 0 and unsure, would pass on doubt alone
+            # Noise scores near 0 and unsurely. It must not pass on doubt, at once or by retrying.
+            suspect = name in retaking or abs(self.yields[name]) < least_yield
+            if suspect and not math.isnan(one.error):
+                error = 0.0
             if usual > 0 and one.score + DOUBT * error < LEAST_ALIGNMENT * usual:
                 self.unqualified[name] = (
                     f"not qualified: from the starting checkpoint its update does not teach the "
