@@ -74,7 +74,8 @@ class LinearHead:
         logs, true = _log_softmax(values @ head.reshape(self._shape)), (range(len(labels)), labels)
         errors = np.exp(logs)
         errors[true] -= 1
-        return -float(logs[true].mean()), np.asarray(values.T @ (errors / len(labels))).ravel()
+        gradient = np.asarray(values.T @ (errors / len(labels)), np.float32)
+        return -float(logs[true].mean()), gradient.ravel()
 
     def _train(self, job: Job) -> Trained:
         settings, rate = self.train_settings, self._rate * job.rate_scale
