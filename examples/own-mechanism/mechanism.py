@@ -41,6 +41,8 @@ class ThreeStrikes(Mechanism):
 
     def review(self, evidence, rng):
         referee, strikes, assessments = evidence.current, self.state.strikes, {}
+        if referee is None:
+            raise ValueError("three-strikes judges by the validation loss: pass validation=")
         before = referee.loss()
         for name, update in evidence.live.items():
             gain = before - referee.loss(update.vector)

@@ -44,7 +44,7 @@ class Aggregator(Strategy):
     ) -> list[Message]:
         names = self._names(grid)
         self._sent, self._population = arrays, len(names)
-        settings = {
+        settings: dict[str, Any] = {
             PLAN: self._plan.model_dump_json(),
             ROUND: server_round,
             RATE_SCALE: self._rate_scale(server_round),

@@ -60,7 +60,7 @@ def planned_trainer(plan: Plan, *, device: str | None = None) -> "Trainer":
 
 
 def plan_of(message: Message) -> Plan:
-    return _parse_plan(message.content.config_records["config"][PLAN])
+    return _parse_plan(str(message.content.config_records["config"][PLAN]))
 
 
 def train(

@@ -7,6 +7,7 @@ from flwr.app import ArrayRecord
 
 from fmfl_flower import Validation
 from fmfl_flower.app.wire import unpack
+from fmfl_flower.mechanism.evidence import Vector
 from fmfl_flower.settings import Settings
 from fmfl_flower.training.task import TaskSpec
 
@@ -48,7 +49,7 @@ def rounds_between_tests(settings: Settings, *, rows: int, examples: float) -> i
 def validation_on(rows: "Rows", trainer: "Trainer") -> Validation:
     shard = trainer.prepare(rows)
 
-    def gradient(model: ArrayRecord) -> object:
+    def gradient(model: ArrayRecord) -> Vector:
         return trainer.gradient(unpack(model), shard)
 
     if shard.labels is None:

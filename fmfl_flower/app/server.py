@@ -116,6 +116,7 @@ def serve(
     federation = strategy.federation
     with federation.ledger, lasting_reputation(settings.reputation, mechanism):
         # Beginning refuses a resume with other settings, so nothing is written before it.
+        federation.planned_rounds = settings.rounds
         federation.begin({"adapter": unpack(start)})
         for name, text in {SETTINGS: to_toml(_shareable(settings)), **(files or {})}.items():
             replace_file(out / name, text)

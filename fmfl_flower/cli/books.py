@@ -140,12 +140,15 @@ def credit(
     silo: Silo,
     amount: Annotated[str, typer.Argument(help="In the run's currency, such as 12.50.")],
     reason: Reason,
+    pay_out: Annotated[
+        bool, typer.Option("--pay-out", help="Allow more than the silo has been charged.")
+    ] = False,
 ) -> None:
     """Grant a silo a credit, as a new signed entry. The run may be going."""
     from fmfl_flower.ledger.acts import credit
 
-    credit(folder, silo, amount=amount, reason=reason)
-    _say(f"Credited {amount} to {silo}.")
+    credit(folder, silo, amount=amount, reason=reason, pay_out=pay_out)
+    _say(f"Credited {amount} to {silo}. `fmfl report` brings the report up to date.")
 
 
 def collect_seldom() -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
+from fmfl_flower.errors import FmflError
 from fmfl_flower.federation.accounts import Account
 from fmfl_flower.federation.checkpoint import StartingConditions
 from fmfl_flower.federation.models import Layout, Model, serialise
@@ -44,6 +45,10 @@ class Federation:
         self.setup = setup
         self.present = present
         self.mechanism = setup.mechanism or Verified()
+        if not isinstance(self.mechanism, Mechanism):
+            raise FmflError(
+                f"mechanism= takes an object such as Verified(), not {self.mechanism!r}"
+            )
         self.mechanism.start_run()
         self.gated = self.mechanism.gated and not setup.observe
         self.memory = Memory()
@@ -55,6 +60,8 @@ class Federation:
         """Put the terms on record, or take up an earlier run after its last whole round."""
         self.start = self.model = model
         self.layout = Layout(model)
+        if referee := self.referee(model):
+            referee.loss()  # a faulty `Validation` fails here, before it can use up the folder
         stored = serialise(model)
         opening = Opening(
             mechanism=_recorded_name(self.mechanism),
@@ -71,6 +78,11 @@ class Federation:
             memory, state = checkpoint.state.split(b"\n")
             self.memory = Memory.model_validate_json(memory)
             self.mechanism.state = self.mechanism.state.model_validate_json(state)
+        if self.planned_rounds is not None and self.planned_rounds < self.memory.completed:
+            raise FmflError(
+                f"cannot resume with {self.planned_rounds} rounds: "
+                f"the run already has {self.memory.completed}"
+            )
         self.start_referee = self.referee(self.start)
         self.begun = True
 
@@ -125,7 +137,9 @@ class Federation:
 
     def referee(self, model: Model) -> ValidationReferee | None:
         validation = self.setup.validation
-        return validation and ValidationReferee(validation, model, self.layout, self.present)
+        if validation is None:
+            return None
+        return ValidationReferee(validation, model, self.layout, self.present)
 
     def notice(
         self, name: str, round_number: int, cargo: Cargo, *, bought: Offer | None = None

@@ -83,7 +83,7 @@ class Member:
         if loss is not None:
             self._dealings.forecast.observe(loss, notice.round)
         bid = {name: declared[name] for name in notice.asks if name in declared}
-        return Response(answer=notice.offer and self._answer(notice.offer), bid=bid)
+        return Response(answer=self._answer(notice.offer) if notice.offer else None, bid=bid)
 
     def _file_receipt(self) -> None:
         notice, dealings = self._notice, self._dealings

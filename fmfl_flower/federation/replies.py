@@ -59,9 +59,9 @@ def check_replies(
     forms = Counter(form for reply in sound.values() for form in _metric_forms(reply))
     usual_metrics = {form for form, count in forms.items() if 2 * count > len(sound)}
     dtypes = Counter(_dtypes(reply.model) for reply in sound.values())
-    for name, reply in list(sound.items()):
+    for name in list(sound):
         try:
-            sound[name] = _conform(reply, usual_metrics, dtypes.most_common(1)[0][0])
+            sound[name] = _conform(sound[name], usual_metrics, dtypes.most_common(1)[0][0])
         except Malformed as fault:
             faults[name] = str(fault)
             del sound[name]

@@ -171,8 +171,9 @@ class OpenRound:
         quotes = self._mechanism.quote(self.number + 1, eligible, self._rng) if eligible else {}
         for name, turn in self.turns.items():
             account, quote = turn.account, quotes.get(name)
-            account.offer = quote and make_offer(self._mechanism, quote, account, self.number + 1)
-            account.answer = None
+            account.offer = account.answer = None
+            if quote:
+                account.offer = make_offer(self._mechanism, quote, account, self.number + 1)
 
     def _dispatch(self, turn: Turn, configs: Configs) -> Dispatch:
         notice = self._federation.notice(turn.name, self.number, turn.cargo, bought=turn.bought)
@@ -201,14 +202,16 @@ class OpenRound:
             account.answers_offers = True
             response = read_response(reply.response)
             account.bid |= {k: v for k, v in response.bid.items() if k in self._mechanism.asks}
-            account.answer = account.offer and vetted(
+            if account.offer is None:
+                continue
+            account.answer = vetted(
                 response.answer,
                 account.offer,
                 run=self._federation.ledger.run_id,
                 silo=name,
                 known_key=account.key,
             )
-            account.key = account.key or (account.answer.key if account.answer else None)
+            account.key = account.key or account.answer.key
 
     def _place_standing_orders(self) -> None:
         for account in self._federation.accounts.values():
@@ -247,6 +250,7 @@ class OpenRound:
             current=self._federation.referee(self._model),
             start=self._federation.start_referee,
             rounding=layout.rounding(self._model),
+            observing=self._federation.setup.observe,
         )
 
     def _bound(

@@ -11,7 +11,7 @@ from fmfl_flower.ledger.reading import read_accounts
 from fmfl_flower.ledger.records import Adjustment, Enrolment, Status
 from fmfl_flower.ledger.store import Store
 from fmfl_flower.ledger.writer import Writer
-from fmfl_flower.mechanism.terms import MINOR_UNITS
+from fmfl_flower.mechanism.terms import MINOR_UNITS, to_major
 
 LARGEST_CREDIT = 10**12
 LONGEST_REASON = 1000
@@ -25,8 +25,18 @@ def reinstate(folder: str | Path, silo: str, *, reason: str) -> None:
         writer.append(Adjustment(kind="reinstatement", silo=silo, reason=reason))
 
 
-def credit(folder: str | Path, silo: str, *, amount: str | float | Decimal, reason: str) -> None:
-    """Take `amount`, in currency units, off what the silo has to pay."""
+def credit(
+    folder: str | Path,
+    silo: str,
+    *,
+    amount: str | float | Decimal,
+    reason: str,
+    pay_out: bool = False,
+) -> None:
+    """Take `amount`, in currency units, off what the silo has to pay.
+
+    A credit cannot be undone, so one that would leave the operator owing needs `pay_out`.
+    """
     try:
         minor = Decimal(str(amount)) * MINOR_UNITS
         # Three decimals are refused even if they are zeros: 1.000 may mean a thousand.
@@ -40,7 +50,11 @@ def credit(folder: str | Path, silo: str, *, amount: str | float | Decimal, reas
             f"{LARGEST_CREDIT:,}. {amount!r} is not."
         )
     with _writer(folder, reason) as writer:
-        writer.accounts.known(silo)
+        if minor > (paid := writer.accounts.known(silo).paid) and not pay_out:
+            raise FmflError(
+                f"{silo!r} has been charged {to_major(paid):.2f} net, so this credit would leave "
+                "you owing it money, and it cannot be undone. If you mean that, add --pay-out."
+            )
         writer.append(Adjustment(kind="credit", silo=silo, amount=-int(minor), reason=reason))
 
 

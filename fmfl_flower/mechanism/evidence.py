@@ -87,3 +87,4 @@ class Evidence:
     current: Referee | None = None
     start: Referee | None = None
     rounding: float = 0.0
+    observing: bool = False  # no verdict is acted on, and no audit will be sent

@@ -146,6 +146,8 @@ def _locate(source: str) -> Path:
 
 
 def read_toml(file: Path) -> Tree:
+    if file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet"):
+        raise FmflError(f"{file} is data, not settings. Start with: fmfl init {file}")
     if file.stat().st_size > MAX_FILE_BYTES:
         raise FmflError(f"{file} is over 1 MB, too large for settings. Data goes in data.path")
     try:

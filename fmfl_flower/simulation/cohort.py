@@ -55,7 +55,7 @@ class Cohort:
         named = sorted(counts.keys() | self.settings.cheaters.keys(), key=lambda n: (-counts[n], n))
         mix = ", ".join(f"{counts[name]} {name}" for name in named)
         rows = sum(len(member.rows) for member in self.members)
-        return f"{len(self.members)} silos ({mix}) hold {rows:,} rows"
+        return f"{len(self.members)} silos ({mix}) hold {rows:,} rows, besides the server's"
 
 
 def assemble(settings: Settings, corpus: "Corpus | None" = None) -> Cohort:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
+from flwr.app.message.message import make_message
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
@@ -95,4 +96,4 @@ def _copy(message: Message) -> Message:
     for name, record in message.content.items():
         own: Any = dict(record)
         content[name] = ArrayRecord(own) if isinstance(record, ArrayRecord) else type(record)(own)
-    return Message(content=content, metadata=message.metadata)
+    return make_message(message.metadata, content)

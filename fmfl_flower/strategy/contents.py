@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app.message.message import make_message
 
 from fmfl_flower.federation.accounts import Configs
 from fmfl_flower.federation.models import Model
@@ -89,7 +90,7 @@ class Inbox:
                 tidied[metrics_key] = MetricRecord({**reply.metrics, **weight})
             if arrays_key is not None and self._with_arrays:
                 tidied[arrays_key] = reply_record(reply)
-            messages.append(Message(content=tidied, metadata=self._messages[name].metadata))
+            messages.append(make_message(self._messages[name].metadata, tidied))
         return messages
 
     def _read(self, content: RecordDict) -> RawReply:

@@ -62,7 +62,7 @@ def test_a_running_federation_acts_on_a_reinstatement(tmp_path):
 def test_credits_and_checks_side_by_side_with_a_run_lose_nothing(tmp_path):
     def operator():
         for _ in range(8):
-            credit(tmp_path, "a", amount="0.01", reason="goodwill")
+            credit(tmp_path, "a", amount="0.01", reason="goodwill", pay_out=True)
             verify(tmp_path)
 
     with Ledger(tmp_path) as ledger, ThreadPoolExecutor() as threads:
@@ -92,3 +92,9 @@ def test_an_enrolled_size_is_carried_and_a_claimed_one_is_not(tmp_path):
     enrolled = {"known": Enrolment(size=50), "away": Enrolment(suspended_because="noise")}
     carried = next_enrolments(write(tmp_path, [lines], enrolments=enrolled))
     assert carried == enrolled | {"boastful": Enrolment()}
+
+
+def test_a_credit_past_the_silos_charges_needs_saying_so(run):
+    with pytest.raises(FmflError, match="add --pay-out"):
+        credit(run, "elm", amount=9999, reason="a slip of the finger")
+    credit(run, "elm", amount=9999, reason="a prize", pay_out=True)

@@ -108,7 +108,7 @@ def test_observing_measures_and_prices_but_changes_and_charges_nothing(face):
     assert not any(line.postings for entry in observed.rounds for line in entry.lines)
     lazy, honest = observed.lines(1)[-1], observed.lines(2)[-1]
     assert lazy.offer.price > honest.offer.price
-    assert "little work" in lazy.reason
+    assert "little work" in lazy.reason and lazy.status is Status.SUSPENDED
 
 
 def test_observing_survives_a_reply_that_spoils_the_projects_own_model(face):
@@ -157,6 +157,18 @@ def test_resuming_under_other_terms_names_the_difference(face, tmp_path):
         Run(face).wrapped(4, out=tmp_path, resume=True, mechanism=Verified(kappa=2))
 
 
+def test_resuming_with_fewer_rounds_is_refused(face, tmp_path):
+    Run(face).wrapped(3, out=tmp_path)
+    with pytest.raises(FmflError, match="already has 3"):
+        Run(face).wrapped(2, out=tmp_path, resume=True)
+
+
+def test_a_faulty_validation_leaves_the_folder_usable(tmp_path):
+    with pytest.raises(FmflError, match="returned shape"):
+        Run("message").wrapped(1, out=tmp_path, validation=Validation(lambda m: [0], labels=[0]))
+    assert Run("message").wrapped(1, out=tmp_path).rounds
+
+
 def test_one_mechanism_object_can_serve_two_runs(face):
     mechanism = Verified()
     first = Run(face, 6, CHEATERS).wrapped(8, mechanism=mechanism)
@@ -168,6 +180,8 @@ def test_the_wrong_face_and_a_wrong_validation_are_named():
         IncentiveStrategy(inner("legacy"))
     with pytest.raises(FmflError, match="use IncentiveStrategy"):
         LegacyIncentiveStrategy(inner("message"))
+    with pytest.raises(FmflError, match="takes an object"):
+        IncentiveStrategy(inner("message"), mechanism=Verified)
     with pytest.raises(FmflError, match="either predict= and labels=, or loss="):
         Validation(predict=print)
     with pytest.raises(FmflError, match=r"returned shape \(3,\)"):

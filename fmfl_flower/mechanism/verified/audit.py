@@ -88,7 +88,7 @@ def examine(
             norm=update.norm,
             empty=update.norm <= evidence.rounding,
             copied=name in copies and not state.honest_copies,
-            likeness=own and _likeness(own, dossier, witnesses),
+            likeness=_likeness(own, dossier, witnesses) if own else None,
             drift=_drift(witnesses, others=len(known) - 1),
             usual_norm=usual_norm,
             shortest=shortest,

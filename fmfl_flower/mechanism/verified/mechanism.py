@@ -103,8 +103,12 @@ class Verified(Mechanism):
         assessments = {}
         for name, value in self._contributions(list(evidence.silos.values())).items():
             dossier, scale = state.dossier(name), scales.get(name, 1.0)
-            suspended = self.terms.confidence and dossier.stage is Stage.SUSPENDED
-            reasons = [dossier.verdict if self.terms.confidence else ""]
+            suspended, verdict = dossier.stage is Stage.SUSPENDED, dossier.verdict
+            if not self.terms.confidence:
+                suspended, verdict = False, ""
+            elif evidence.observing:
+                suspended, verdict = standing.foresee(dossier, self.terms)
+            reasons = [verdict]
             if 0 < scale < 1:
                 reasons.append(
                     f"its update was far longer than the others', and cut to {scale:.0%}"

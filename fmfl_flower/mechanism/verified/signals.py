@@ -79,11 +79,8 @@ def read(
         if (baseline := dossiers[name].baseline)
     }
     usual_effort = typical(efforts.values())
-    cosines = {
-        name: cosine(sketches[name], previous)
-        for name in moving
-        if (previous := dossiers[name].previous) is not None
-    }
+    earlier = {n: previous for n in moving if (previous := dossiers[n].previous) is not None}
+    cosines = {name: cosine(sketches[name], previous) for name, previous in earlier.items()}
     outside = _outside(state.recent_steps, {name: sketches[name] for name in moving})
     # A silo that leads the model lies along its steps too, but nearer still to its own last one.
     originality = {
@@ -92,7 +89,7 @@ def read(
         if outside[name] <= 1 - cosines.get(name, 0.0) ** 2 + 1e-6
     }
     steadiness = _shares(cosines, least=CLEARLY_ALIKE)
-    distances = {n: float(np.linalg.norm(sketches[n] - dossiers[n].previous)) for n in cosines}
+    distances = {n: float(np.linalg.norm(sketches[n] - earlier[n])) for n in earlier}
     jitters = _shares(distances, least=0)
     disguised = _disguised_replays(sketches, distances, dossiers)
     last_step = float(np.linalg.norm(state.recent_steps[-1])) if state.recent_steps else 0.0

@@ -33,13 +33,26 @@ def admit(dossier: Dossier, round_number: int, chance: float, terms: VerifiedTer
         return Admission(Action.AUDIT, "second audit")
     confidence = dossier.confidence(terms.decay)
     if confidence < terms.threshold:
-        grounds = [s.meaning for s in SIGNALS if dossier.suspicion.get(s.name, 0) > 0.25]
-        why = " and ".join(grounds) or "it has sent nothing usable of late"
+        why = _grounds(dossier)
         return Admission(Action.AUDIT, f"audited at confidence {confidence:.2f}, as {why}")
     span = min(SPAN_PER_PASS * (1 + dossier.passes), LONGEST_SPAN) * dossier.capability**2
     if since >= SHORTEST_GAP and chance * (span - since) < 1:
         return Admission(Action.AUDIT, "routine audit")
     return Admission()
+
+
+def foresee(dossier: Dossier, terms: VerifiedTerms) -> tuple[bool, str]:
+    """Return whether a silo that is only observed would be kept out, and why it is in doubt."""
+    if dossier.stage is not Stage.TRUSTED:
+        return True, dossier.verdict
+    if dossier.confidence(terms.decay) < terms.threshold:
+        return False, f"it would be audited, as {_grounds(dossier)}"
+    return False, ""
+
+
+def _grounds(dossier: Dossier) -> str:
+    grounds = [s.meaning for s in SIGNALS if dossier.suspicion.get(s.name, 0) > 0.25]
+    return " and ".join(grounds) or "it has sent nothing usable of late"
 
 
 def note_alarms(dossier: Dossier, raised: Iterable[str]) -> None:
