@@ -48,6 +48,10 @@ def screening(suite, arguments, pool):
 def accuracies(scenario):
     cheaters, quiet = sum(scenario.mix.values()), {"fraction_evaluate": 0}
     honest = range(cheaters, scenario.silos)
+    # Flower's strategies raise on a metric that only one silo reports. The updates are the same.
+    rival_beds = [Bed(scenario) for _ in range(4)]
+    for bed in rival_beds:
+        bed.behaviours = ["lazy" if name == "false_accuracy" else name for name in bed.behaviours]
     rivals = {
         "FedAvg": FedAvg(**quiet),
         "FedTrimmedAvg": FedTrimmedAvg(beta=0.25, **quiet),
@@ -59,7 +63,7 @@ def accuracies(scenario):
     return {
         "FedAvg over the honest silos alone": Bed(scenario).run_strategy(FedAvg(**quiet), honest),
         "verified": Bed(scenario).run().accuracy,
-        **{name: Bed(scenario).run_strategy(strategy) for name, strategy in rivals.items()},
+        **{name: rival_beds.pop().run_strategy(strategy) for name, strategy in rivals.items()},
     }
 
 
