@@ -16,6 +16,7 @@ from fmfl_flower.federation.setup import Setup
 from fmfl_flower.federation.turns import finite
 from fmfl_flower.federation.validation import ValidationReferee
 from fmfl_flower.ledger.book import Ledger
+from fmfl_flower.ledger.chain import digest
 from fmfl_flower.ledger.records import Closing, Enrolment, Line, Offer, Opening, Round
 from fmfl_flower.mechanism.protocol import Mechanism
 from fmfl_flower.mechanism.registry import BUILT_IN
@@ -60,20 +61,23 @@ class Federation:
         """Put the terms on record, or take up an earlier run after its last whole round."""
         self.start = self.model = model
         self.layout = Layout(model)
-        if referee := self.referee(model):
-            referee.loss()  # a faulty `Validation` fails here, before it can use up the folder
+        self.start_referee = self.referee(model)
+        if self.start_referee:
+            # A faulty `Validation` fails here, before it can use up the folder.
+            self.start_referee.loss()
         stored = serialise(model)
         opening = Opening(
             mechanism=_recorded_name(self.mechanism),
             terms=self.mechanism.terms.model_dump(mode="json"),
             observe=self.setup.observe,
-            start_hash=hashlib.sha256(stored).hexdigest(),
+            start_hash=digest(stored),
             enrolments=dict(self.setup.enrolments),
             settings=dict(self.setup.settings),
         )
         self.ledger.begin(opening, stored)
         if checkpoint := self.ledger.checkpoint():
             self.start = self.layout.restore(checkpoint.start)
+            self.start_referee = self.referee(self.start)
             self.model = self.layout.restore(checkpoint.model)
             memory, state = checkpoint.state.split(b"\n")
             self.memory = Memory.model_validate_json(memory)
@@ -83,7 +87,6 @@ class Federation:
                 f"cannot resume with {self.planned_rounds} rounds: "
                 f"the run already has {self.memory.completed}"
             )
-        self.start_referee = self.referee(self.start)
         self.begun = True
 
     @property
@@ -132,8 +135,8 @@ class Federation:
         """Return a round's own generator, so that a resumed run draws what an unbroken one does."""
         seed = self.setup.seed
         secret = self.ledger.secret if seed is None else str(seed).encode()
-        digest = hashlib.sha256(b"%b/%d" % (secret, round_number)).digest()
-        return np.random.default_rng(int.from_bytes(digest))
+        entropy = hashlib.sha256(b"%b/%d" % (secret, round_number)).digest()
+        return np.random.default_rng(int.from_bytes(entropy))
 
     def referee(self, model: Model) -> ValidationReferee | None:
         validation = self.setup.validation
@@ -164,7 +167,7 @@ class Federation:
         stored = serialise(model)
         entry = Round(
             round=round_number,
-            model_hash=hashlib.sha256(stored).hexdigest(),
+            model_hash=digest(stored),
             cost=cost,
             revenue=sum(p.amount for line in lines for p in line.postings if not p.held),
             metrics=self._score(model, round_number),

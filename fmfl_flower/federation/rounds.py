@@ -192,10 +192,13 @@ class OpenRound:
     def _perturbed_start(self) -> Model:
         return self._starting.perturb(self._federation.start, self._federation.layout, self._rng)
 
+    def _is_due_to_answer(self, turn: Turn) -> bool:
+        return turn.name in self.dispatches or turn.event is Event.ABSENT
+
     def _take_answers(self, replies: Mapping[str, RawReply]) -> None:
         for name, turn in self.turns.items():
             account, reply = turn.account, replies.get(name)
-            if name in self.dispatches or turn.event is Event.ABSENT:
+            if self._is_due_to_answer(turn):
                 account.silent = reply is None
             if reply is None or (reply.response is None and not account.answers_offers):
                 continue
@@ -240,11 +243,7 @@ class OpenRound:
             live=live,
             audits=audits,
             bought={name: turn.bought.figures for name, turn in turns if turn.bought},
-            absent={
-                name
-                for name, turn in turns
-                if turn.account.silent and (name in self.dispatches or turn.event is Event.ABSENT)
-            },
+            absent={n for n, turn in turns if turn.account.silent and self._is_due_to_answer(turn)},
             malformed=faults,
             declined={name for name, turn in turns if turn.event is Event.DECLINED},
             current=self._federation.referee(self._model),

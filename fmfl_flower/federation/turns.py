@@ -45,10 +45,13 @@ class Turn:
         return True
 
     @property
+    def replied_soundly(self) -> bool:
+        return self.reply in (Reply.MEASURED, Reply.AGGREGATED)
+
+    @property
     def forfeits_presence(self) -> bool:
         """An audit counts as presence only if it is answered and leaves the silo admitted."""
-        answered = self.reply in (Reply.MEASURED, Reply.AGGREGATED)
-        return self.cargo is Cargo.START and (self.account.suspended or not answered)
+        return self.cargo is Cargo.START and (self.account.suspended or not self.replied_soundly)
 
     def miss(self, rounds: int = 1) -> None:
         self.missed += rounds
@@ -92,7 +95,7 @@ class Turn:
         account, assessment = self.account, self.assessment or Assessment()
         postings = account.post(round_number)
         delivered = 0.0
-        if self.bought and self.reply in (Reply.MEASURED, Reply.AGGREGATED):
+        if self.bought and self.replied_soundly:
             delivered = min(1.0, max(0.0, float(assessment.delivered)))
             if amount := round(self.bought.on_delivery * delivered):
                 postings += (Posting(kind="on delivery", round=round_number, amount=amount),)

@@ -59,9 +59,9 @@ def examine(
     lengths = Lengths(norms, sizes, delta)
     scores = [d.alignment for d in known.values() if d.alignment is not None]
     gains = [d.gain for d in known.values() if d.gain is not None]
-    # The better half, since poisoners and noise all score low.
-    usual_alignment = typical(score for score in scores if score >= typical(scores))
-    usual_gain = typical(gain for gain in gains if gain >= typical(gains))
+    usual_alignment, usual_gain = _typical_of_better_half(scores), _typical_of_better_half(gains)
+    usual_lengths = {name: lengths.usual(sizes[name]) for name in evidence.audits}
+    typical_norm = typical(norms.values())
 
     copies = {
         name
@@ -70,7 +70,7 @@ def examine(
             update,
             sketches[name],
             rounding=evidence.rounding,
-            moved=PERTURBATION * lengths.usual(sizes[name])[0],
+            moved=PERTURBATION * usual_lengths[name][0],
         )
     }
     # A client with a fixed seed may barely feel the perturbation. Then a silo whose live work is
@@ -80,9 +80,9 @@ def examine(
     exams = {}
     for name, update in evidence.audits.items():
         dossier, witnesses = state.dossiers[name], [w for w in state.witnesses if w.silo != name]
-        usual_norm, shortest = lengths.usual(sizes[name])
+        usual_norm, shortest = usual_lengths[name]
         own = likeness.get(name)
-        if own and _outgrew_baseline(dossier, own, max(usual_norm, typical(norms.values()))):
+        if own and _outgrew_baseline(dossier, own, max(usual_norm, typical_norm)):
             dossier.baseline = own = None
         exams[name] = Exam(
             norm=update.norm,
@@ -109,6 +109,12 @@ def fresh_witnesses(state: VerifiedState, round_number: int) -> int:
         and state.dossiers[witness.silo].stage is Stage.TRUSTED
         for witness in state.witnesses
     )
+
+
+def _typical_of_better_half(values: list[float]) -> float:
+    """Poisoners and noise all score low, so the lower half says nothing of honest silos."""
+    middle = typical(values)
+    return typical(value for value in values if value >= middle)
 
 
 def _likeness(own: Witness, dossier: Dossier, witnesses: list[Witness]) -> Likeness:
