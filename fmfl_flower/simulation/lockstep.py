@@ -1,7 +1,6 @@
 """Runs many silos' handlers, unchanged, and makes one batch of their calls to the trainer."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from itertools import islice
 from queue import SimpleQueue
@@ -10,6 +9,10 @@ from typing import Any
 
 from fmfl_flower.app.client import Worker
 from fmfl_flower.training.jobs import Job, Score, Trained
+
+
+class _Cancelled(BaseException):
+    """Unwinds a parked handler. No `except Exception` on the way takes it for a silo's fault."""
 
 
 @dataclass
@@ -85,5 +88,5 @@ class Lockstep:
         handler.waits_for, handler.work = call, work
         handler.from_thread.put(None)
         if (answers := handler.to_thread.get()) is None:
-            raise CancelledError
+            raise _Cancelled
         return answers

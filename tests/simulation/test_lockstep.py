@@ -45,3 +45,24 @@ def test_a_failure_reaches_the_caller_and_leaves_no_thread_parked(fails_in):
     for thread in threads:
         thread.join(30)
         assert not thread.is_alive()
+
+
+def test_an_interrupt_in_training_is_not_seen_as_a_fault_of_the_handlers():
+    class Interrupted:
+        def train(self, numbers):
+            raise KeyboardInterrupt
+
+    lockstep, threads, faults = Lockstep(Interrupted()), [], []
+
+    def handle(number):
+        threads.append(threading.current_thread())
+        try:
+            lockstep.train([number])
+        except Exception as error:
+            faults.append(error)
+
+    with pytest.raises(KeyboardInterrupt):
+        lockstep.map(handle, [1, 2])
+    for thread in threads:
+        thread.join(30)
+    assert (len(threads), faults) == (2, [])
