@@ -81,6 +81,13 @@ def final_hashes(state):
     return [hashlib.sha256(file.read_bytes()).hexdigest() for file in state.glob("models/*/final*")]
 
 
+def purchases(lines):
+    """An honest silo buys each round after its first, except those that a secret draw audits."""
+    events = [line.event for line in lines[1:]]
+    assert {Event.SERVED} <= set(events) <= {Event.SERVED, Event.AUDITED}
+    return events.count(Event.SERVED)
+
+
 def address_of(deployment, service):
     template = "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}"
     return docker("inspect", "-f", template, deployment.container(service), capture=True).strip()
@@ -106,7 +113,8 @@ def test_honest_silos_hold_the_final_adapter_and_the_books_match_all_receipts(de
         agreement = deployment.agreement(f"silo-{number}", state)
         assert final_hashes(state) == holds
         assert agreement.unconfirmed == 0
-        assert agreement.purchases == ROUNDS - 1 or not holds
+        if holds:
+            assert agreement.purchases == purchases(deployment.lines(f"silo-{number}"))
 
 
 def test_a_silo_joins_in_mid_run_pays_to_catch_up_and_takes_its_adapter_out(deployment, bundles):
@@ -115,7 +123,7 @@ def test_a_silo_joins_in_mid_run_pays_to_catch_up_and_takes_its_adapter_out(depl
     assert len(lines) < ROUNDS
     assert [line.event for line in lines[:2]] == [Event.FIRST_CONTACT, Event.SERVED]
     assert {posting.kind for posting in lines[1].postings} == {"price", "catch-up"}
-    assert deployment.agreement("joiner", folder).purchases == len(lines) - 1
+    assert deployment.agreement("joiner", folder).purchases == purchases(lines)
     assert final_hashes(folder) == [deployment.rounds()[-1].model_hash]
     [adapter] = folder.glob("adapters/*/adapter_model.safetensors")
     operators = deployment.folder / "runs/run-1/adapter" / adapter.name
