@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,8 @@ from fmfl_flower.training.shortcuts import blocks_of
 # Beyond these, a larger group is no faster: a CPU's caches overflow, and a GPU is already full.
 CPU_TOKENS = 1024
 GPU_TOKENS = 131_072
+# A pass over the model, however small, costs a CPU about as much as this many tokens.
+CPU_TOKENS_A_PASS = 64
 # Tokens times parameters in a run at which compiling starts to save more than it costs.
 WORK_THAT_REPAYS_COMPILING = 1e16
 
@@ -44,6 +47,8 @@ class Engine:
             size = self._group_size(
                 len(waiting), width * self._objective.padded(lengths[waiting[0]])
             )
+            if not self.on_gpu:
+                size = _least_wasteful_size([lengths[at] * width for at in waiting[:size]])
             if size > 1 and not self._keeps_silos_apart(picks[waiting[0]]):
                 size = 1
             group, waiting = waiting[:size], waiting[size:]
@@ -123,6 +128,12 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     """Each silo's cross-entropy, summed over its predictions."""
     losses = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
     return losses.view_as(targets).sum(dim=1)
+
+
+def _least_wasteful_size(tokens: Sequence[int]) -> int:
+    """How many of these picks, longest first, to run together. All are padded to the first."""
+    cost = CPU_TOKENS_A_PASS + tokens[0] * np.arange(1, len(tokens) + 1)
+    return 1 + int(np.argmax(np.cumsum(tokens) / cost))
 
 
 def _tokens_that_fit(model: Any) -> int:

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fmfl_flower.training.fused import linear_plus_product
 from fmfl_flower.training.layout import LORA_A, LORA_B, Layout
+from fmfl_flower.training.packed import FrozenProduct
 
 Dense = nn.Linear | Conv1D
 
@@ -39,9 +40,13 @@ class DenseLora(SiloLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         a, b = self.tensors
-        weight = self.base.weight.T if isinstance(self.base, Conv1D) else self.base.weight
         rows = x.reshape(len(a), -1, x.shape[-1])
-        y = linear_plus_product(rows, weight, self.base.bias, torch.bmm(rows, a.mT), b)
+        low = torch.bmm(rows, a.mT)
+        if isinstance(self.base.forward, FrozenProduct):
+            y = torch.baddbmm(self.base(rows), low, b.mT)
+        else:
+            weight = self.base.weight.T if isinstance(self.base, Conv1D) else self.base.weight
+            y = linear_plus_product(rows, weight, self.base.bias, low, b)
         return y.view(*x.shape[:-1], -1)
 
 

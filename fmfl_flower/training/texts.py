@@ -201,7 +201,7 @@ class InstructionTuning(TextObjective):
             return arguments[0].flatten(0, 1)[places][None]
 
         with self.model.get_output_embeddings().register_forward_pre_hook(responses_only):
-            return self.model(input_ids=tokens, use_cache=False).logits[0]
+            return self.model(input_ids=tokens, use_cache=False).logits.squeeze(0)
 
     def take_shortcuts(self) -> None:
         shortcuts.drop_attention_mask(self.model)

@@ -21,6 +21,7 @@ from fmfl_flower.training.layout import LORA_B
 from fmfl_flower.training.local import Learner, train_together
 from fmfl_flower.training.lora import SharedModel
 from fmfl_flower.training.objective import IGNORED, Batch, Objective, Pick
+from fmfl_flower.training.packed import pack_frozen_layers
 from fmfl_flower.training.rows import Rows
 from fmfl_flower.training.settings import ModelSettings, TrainSettings
 from fmfl_flower.training.shard import Shard
@@ -77,6 +78,7 @@ class Trainer:
         )
         self.layout = shared.layout
         self._objective.take_shortcuts()
+        pack_frozen_layers(frozen)
         self._engine = Engine(shared, self._objective)
         self._lock = threading.Lock()
 
