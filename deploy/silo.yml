@@ -16,7 +16,9 @@ services:
   node:
     <<: *container
     command:
-      - flower-supernode
+      - python
+      - -m
+      - fmfl_flower.deploy.node
       - --superlink=${FMFL_ADDRESS:-gateway:8443}
       - --root-certificates=/link/ca.crt
       - --auth-supernode-private-key=/link/node.key

@@ -7,9 +7,9 @@ from typing import Any
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-# Flower's own wait is 3 s, which is most of a warm round.
-POLL_SECONDS = 0.25
-SLOWEST_POLL_SECONDS = 3
+from fmfl_flower.deploy.polling import pause
+
+PAUSE_SHARE = 1 / 30
 LONGEST_REASON = 300
 
 
@@ -28,9 +28,7 @@ class PromptGrid:
         waiting, replies = set(self._grid.push_messages(list(messages))), []
         start = time.monotonic()
         while waiting and (timeout is None or time.monotonic() - start < timeout):
-            # A long round gains nothing from being asked after often.
-            waited = time.monotonic() - start
-            time.sleep(min(max(POLL_SECONDS, waited / 30), SLOWEST_POLL_SECONDS))
+            pause(since=start, share=PAUSE_SHARE)
             for reply in self._grid.pull_messages(list(waiting)):
                 waiting.discard(reply.metadata.reply_to_message_id)
                 replies.append(reply)
