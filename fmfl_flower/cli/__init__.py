@@ -1,5 +1,6 @@
 """The `fmfl` command. Commands import their heavy libraries only when they run."""
 
+import gc
 import os
 import pkgutil
 import sys
@@ -23,6 +24,8 @@ for module in pkgutil.iter_modules(__path__, prefix=f"{__name__}."):
 
 def main() -> None:
     os.environ.update(NO_CALLS_HOME)
+    # Importing torch makes a million lasting objects, which the collector would search repeatedly.
+    gc.set_threshold(20_000)
     try:
         app()
     except (FmflError, OSError) as error:
