@@ -87,6 +87,8 @@ def serve(
     tester = _tester(settings, validation if test is None else test, trainer, enrolments)
     stash = Stash(out)
     recorded = settings.model_dump(mode="json", exclude=OFF_THE_RECORD)
+    if settings.data.silos:
+        del recorded["data"]["path"]  # the demo's, and unused
     recorded["task"] = task.model_dump(mode="json")
 
     def before_commit(model: ArrayRecord, round_number: int, last: bool) -> dict[str, float]:

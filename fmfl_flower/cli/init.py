@@ -37,6 +37,8 @@ def init(
     cohort = assemble(settings)
     task = cohort.corpus.task
     found = f"{cohort}, for {task.kind}" + (f" in {len(task.classes)} classes" * bool(task.classes))
+    if columns := cohort.corpus.columns:
+        found += f".\nThe model learns {', or '.join(columns)}"
 
     # Paths are written from the file's folder, so that the project can be moved as a whole.
     def relative(path: Path) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from fmfl_flower.errors import FmflError
 from fmfl_flower.training import pictures
 from fmfl_flower.training.columns import Columns, categories, find_column, find_columns, known_names
+from fmfl_flower.training.corpus import Corpus
 from fmfl_flower.training.rows import Example, Indices, Rows
 from fmfl_flower.training.settings import DataSettings
 from fmfl_flower.training.sources import Table, open_source
@@ -17,9 +18,7 @@ MOST_CLASSES = 100_000
 IMAGES_MEASURED = 32
 
 
-def assemble(
-    settings: DataSettings, task: TaskSpec | None
-) -> tuple[TaskSpec, Rows, Rows | None, dict[str, Indices] | None]:
+def assemble(settings: DataSettings, task: TaskSpec | None) -> Corpus:
     known = known_names(settings)
     tables: list[Table] = []
     held_out: list[Table] = []
@@ -39,7 +38,8 @@ def assemble(
     test_parts = _columns_of(held_out, settings, parts[0].kind)
     task = task or _describe(parts, test_parts)
     test_rows = join(test_parts, task) if test_parts else None
-    return task, join(parts, task), test_rows, silos or None
+    columns = tuple(dict.fromkeys(part.roles for part in parts))
+    return Corpus(task, join(parts, task), test_rows, silos or None, columns)
 
 
 def _count(tables: Iterable[Table]) -> int:

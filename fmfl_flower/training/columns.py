@@ -47,6 +47,11 @@ class Columns:
     chat: bool = False
     """Whether the cells are lists of messages already."""
 
+    @property
+    def roles(self) -> str:
+        inputs = " and ".join(repr(name) for name in (self.input, self.context) if name)
+        return f"{self.target!r} from {inputs}" if self.target else f"the chats in {inputs}"
+
     def examples(self, rows: list[int]) -> list[Example]:
         readers: dict[Kind, Callable[..., Any]] = {
             "image-classification": self._image,

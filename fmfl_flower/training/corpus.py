@@ -20,6 +20,8 @@ class Corpus:
     test: Rows | None
     silos: dict[str, Indices] | None
     """Each real silo's rows of `train`, if the data names silos."""
+    columns: tuple[str, ...] = ()
+    """Which columns were read, in words: once for each way in which the tables name them."""
 
 
 def load_corpus(settings: DataSettings, task: TaskSpec | None = None) -> Corpus:
@@ -29,7 +31,7 @@ def load_corpus(settings: DataSettings, task: TaskSpec | None = None) -> Corpus:
     # The demo does without `datasets`, which takes seconds to import.
     from fmfl_flower.training.assembly import assemble
 
-    return Corpus(*assemble(settings, task))
+    return assemble(settings, task)
 
 
 def _digits(settings: DataSettings, task: TaskSpec | None) -> Corpus:

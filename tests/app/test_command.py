@@ -138,12 +138,15 @@ def test_init_writes_a_project_that_can_be_moved_and_run(small_options, tmp_path
         folder.mkdir(parents=True, exist_ok=True)
         image.save(folder / f"{number}.png")
     init = ["init", *sorted(project.iterdir()), "--out", project, *small_options]
-    assert "3 silos (3 honest)" in finish(*init)
+    found = finish(*init)
+    assert "3 silos (3 honest)" in found
+    assert "The model learns 'label' from 'image'." in found
     assert "exists already" in Command(*init).wait().output
 
     file = project.rename(tmp_path / "moved") / "fmfl.toml"
     assert "\n# The most rounds to run.\nrounds = 3\n" in file.read_text()
     assert "west side" in finish("run", file, "--out", tmp_path / "run")
+    assert "data.path" not in (tmp_path / "run/report.html").read_text()
 
 
 def test_the_wheel_holds_one_package_that_runs_its_presets(small_options, tmp_path):
