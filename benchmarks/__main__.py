@@ -18,7 +18,8 @@ ROWS = {
     "gpu-round": "training paper",
     "gpu-silo": "training silo",
     "paper-size": "paper_size",
-    "cpu-training": "training demo",
+    "cpu-round": "training demo text",
+    "cpu-silo": "training demo photos text chat --silos=1 --repeats=2",
     "cpu-run": "whole_runs",
     "scale": "scale",
     "start-up": "start_up",
@@ -27,7 +28,7 @@ ROWS = {
     "books": "books",
 }
 ON_A_GPU = ("gpu-round", "gpu-silo", "paper-size")
-ON_A_CPU = ("cpu-training", "cpu-run", "paper-size", "scale", "start-up", "plug-in")
+ON_A_CPU = ("cpu-round", "cpu-silo", "cpu-run", "paper-size", "scale", "start-up", "plug-in")
 
 
 def main() -> None:

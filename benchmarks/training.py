@@ -60,6 +60,7 @@ CASES = {
     "paper": Case("image-classification", "vit", 50, PAPER, size=32, resolution=224),
     "silo": Case("image-classification", "vit", 1, PAPER, size=32, resolution=224),
     "demo": Case("image-classification", "dinov2", 8, TrainSettings(), 8, DINOV2_SMALL, 28),
+    "photos": Case("image-classification", "dinov2", 8, TrainSettings(), 112, DINOV2_SMALL, 112),
     "text": Case("text-classification", "bert", 8, TrainSettings(), size=12, shape=MINILM),
     "chat": Case("instruction-tuning", "llama", 8, TrainSettings(), size=48, shape=SMOLLM2),
 }
