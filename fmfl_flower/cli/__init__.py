@@ -24,7 +24,7 @@ for module in pkgutil.iter_modules(__path__, prefix=f"{__name__}."):
 
 def main() -> None:
     os.environ.update(NO_CALLS_HOME)
-    # Importing torch makes a million lasting objects, which the collector would search repeatedly.
+    # torch's imports and a large ledger are many lasting objects, not worth searching for cycles.
     gc.set_threshold(20_000)
     try:
         app()

@@ -1,6 +1,5 @@
 """Commands that check the books, add to them, and show a silo its part of them."""
 
-import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,7 +33,6 @@ def verify(folder: Folder, key: Key = None) -> None:
     from fmfl_flower.ledger.verify import verify
     from fmfl_flower.report.wording import counted, money
 
-    collect_seldom()
     found = verify(folder, operator_key=key)
     accounts, head = found.accounts, found.head
     entries = f"{head.length:,} {'entry' if head.length == 1 else 'entries'}"
@@ -67,7 +65,6 @@ def statement(
     from fmfl_flower.report.statement import read_statements
     from fmfl_flower.report.wording import counted
 
-    collect_seldom()
     statements = read_statements(source, silo)
     if csv is None:
         for each in statements:
@@ -149,11 +146,6 @@ def credit(
 
     credit(folder, silo, amount=amount, reason=reason, pay_out=pay_out)
     _say(f"Credited {amount} to {silo}. `fmfl report` brings the report up to date.")
-
-
-def collect_seldom() -> None:
-    """Records hold no cycles, and searching a large ledger's for some takes a fifth of the time."""
-    gc.set_threshold(100_000)
 
 
 def _say(*lines: str) -> None:

@@ -203,7 +203,7 @@ def keygen(
 
 @deploy.command()
 def check(bundle: Annotated[Path, typer.Argument(help="The silo's bundle.")] = Path()) -> None:
-    """As a silo, test your settings, data, GPU, connection, clock and key. Exits 1 on a fault."""
+    """As a silo, test your settings, data, model, GPU, link, clock and key. Exits 1 on a fault."""
     if not (bundle / "silo").is_file():
         raise FmflError(f"{bundle.resolve()} is not a silo's bundle.")
     raise typer.Exit(subprocess.call(["sh", bundle.resolve() / "silo", "check"]))

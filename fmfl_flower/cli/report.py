@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fmfl_flower.cli.books import PANEL, Folder, collect_seldom
+from fmfl_flower.cli.books import PANEL, Folder
 from fmfl_flower.errors import FmflError
 
 commands = typer.Typer()
@@ -16,7 +16,6 @@ def report(folder: Folder) -> None:
     """Rebuild a run's report.html from its ledger. The run may be going."""
     from fmfl_flower.report import write_report
 
-    collect_seldom()
     typer.echo(f"Wrote {write_report(folder)}")
 
 

@@ -50,8 +50,29 @@ def data(folders: Folders) -> str:
     from fmfl_flower.training.corpus import load_corpus
 
     source = SiloSettings.read(folders.settings).data.inside(folders.data)
-    task = TaskSpec.model_validate_json((folders.settings / TASK_FILE).read_bytes())
+    task = _task(folders)
     return f"{len(load_corpus(source, task=task).train):,} examples for {task.kind}"
+
+
+def model(folders: Folders) -> str:
+    """Load each allowed model, which also downloads it ahead of the first round."""
+    import torch
+
+    from fmfl_flower.training.backbone import load_model
+
+    names = SiloSettings.read(folders.settings).models
+    if not names:
+        raise FmflError("settings/silo.toml lists no models, so the silo will refuse every round")
+    for name in names:
+        try:
+            load_model(name, _task(folders), torch.bfloat16)
+        except FmflError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+            raise FmflError(
+                f"{name} does not load: {cause}. Let the trainer reach the hub, or put a copy "
+                "in models/"
+            ) from None
+    return f"{', '.join(names)} can be loaded"
 
 
 def gpu(folders: Folders) -> str:
@@ -125,6 +146,10 @@ def report(checks: Iterable[tuple[str, Check]]) -> bool:
     return passed
 
 
+def _task(folders: Folders) -> TaskSpec:
+    return TaskSpec.model_validate_json((folders.settings / TASK_FILE).read_bytes())
+
+
 def _knock(address: str, link: Path) -> httpx.Response:
     try:
         return httpx.get(
@@ -153,6 +178,7 @@ def main(part: str, node_id: str = "") -> bool:
         [
             ("budget", partial(budget, folders)),
             ("data", partial(data, folders)),
+            ("model", partial(model, folders)),
             ("GPU", partial(gpu, folders)),
         ]
     )

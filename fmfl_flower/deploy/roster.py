@@ -55,6 +55,8 @@ class Roster(Frozen):
 
     def without_silo(self, name: str) -> Self:
         if name not in self.silos:
+            if name in self.revoked.values():
+                raise FmflError(f"{name}'s key is revoked already.")
             members = ", ".join(sorted(self.silos)) or "none"
             raise FmflError(f"{name!r} is not a member. The members are: {members}.")
         others = {other: member for other, member in self.silos.items() if other != name}

@@ -1,6 +1,7 @@
 """The hash chain: how an entry becomes a signed row, and how a row is checked."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -105,5 +106,10 @@ def check_link(head: Head, row: Row) -> None:
 
 
 def require_pinned(signer: str, pinned: str | None) -> None:
-    if pinned is not None and signer != pinned.strip().lower():
-        raise BrokenBooks(f"These books were signed by the key {signer}, not by {pinned!r}.")
+    if pinned is None:
+        return
+    key = pinned.strip().lower()
+    if not re.fullmatch("[0-9a-f]{64}", key):
+        raise FmflError(f"A public key is 64 hexadecimal digits, and {pinned!r} is not.")
+    if key != signer:
+        raise BrokenBooks(f"These books were signed by the key {signer}, not by {key}.")

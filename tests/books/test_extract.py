@@ -188,8 +188,10 @@ def test_the_commands_take_an_extract_from_operator_to_silo(run, box_of, tmp_pat
     assert fmfl("statement", path) == fmfl("statement", run, "birch")
     with pytest.raises(BrokenBooks, match="is for 'birch', not for 'elm'"):
         fmfl("check", path, "--receipts", box_of("elm").folder)
-    with pytest.raises(BrokenBooks, match="not by 'abcd'"):
-        fmfl("check", path, "--receipts", box_of("birch").folder, "--key", "abcd")
+    with pytest.raises(BrokenBooks, match="not by abab"):
+        fmfl("check", path, "--receipts", box_of("birch").folder, "--key", "ab" * 32)
+    with pytest.raises(FmflError, match="64 hexadecimal digits"):
+        fmfl("check", path, "--receipts", box_of("birch").folder, "--key", "operator.pub")
     path.write_text(path.read_text().replace("-125", "-925"))
     with pytest.raises(BrokenBooks, match="extract was edited"):
         read_extract(path)

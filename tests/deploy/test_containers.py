@@ -11,6 +11,7 @@ import pytest
 from fmfl_flower.deploy.credentials import write_node_key
 from fmfl_flower.deploy.docker import compose, docker, hand_over
 from fmfl_flower.errors import FmflError
+from fmfl_flower.ledger.extract import make_extract
 from fmfl_flower.ledger.records import Event
 from fmfl_flower.ledger.summary import summarise
 from fmfl_flower.ledger.verify import verify
@@ -144,8 +145,21 @@ def test_check_finds_a_silo_in_order(deployment, bundles):
     checked = deployment.silo(bundles["joiner"], "check")
 
     assert checked.returncode == 0, checked.stdout + checked.stderr
-    for finding in ("data: 299 examples", "GPU:", "connection:", "clock:", "key:"):
+    for finding in ("data: 299 examples", "model:", "GPU:", "connection:", "clock:", "key:"):
         assert f"ok    {finding}" in checked.stdout
+
+
+def test_a_silo_checks_its_bill_with_the_bundle_alone(deployment, run, bundles):
+    for silo in ("joiner", "silo-1"):
+        (deployment.scratch / f"{silo}.json").write_text(make_extract(run, silo).model_dump_json())
+
+    own = deployment.silo(bundles["joiner"], "bill", deployment.scratch / "joiner.json")
+    other = deployment.silo(bundles["joiner"], "bill", deployment.scratch / "silo-1.json")
+
+    assert own.returncode == 0, own.stderr
+    assert "catch-up" in own.stdout.lower()
+    assert "The extract for joiner agrees with your" in own.stdout
+    assert other.returncode == 1
 
 
 def test_a_revoked_key_and_an_unregistered_key_are_refused(deployment, bundles):

@@ -8,10 +8,16 @@ import subprocess
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from flwr.app import ArrayRecord
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg
 from typer.testing import CliRunner
 
+from fmfl_flower import IncentiveStrategy
 from fmfl_flower.cli import app
+from fmfl_flower.deploy import operate
 from fmfl_flower.deploy.bundle import add_silo
 from fmfl_flower.deploy.credentials import (
     Address,
@@ -26,6 +32,7 @@ from fmfl_flower.deploy.silo_settings import SiloSettings
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.keys import operator_key, public_hex
 from fmfl_flower.settings import load_settings
+from fmfl_flower.simulation.grid import LocalGrid
 
 
 def fmfl(*arguments):
@@ -121,6 +128,8 @@ def test_a_key_has_one_name_for_good(federation, tmp_path):
     with pytest.raises(FmflError, match="already belongs to lab"):
         add_silo(federation, "fresh-start", public_key=key)
     fmfl("revoke", "lab", "--dir", federation.folder)
+    with pytest.raises(FmflError, match="revoked already"):
+        federation.revoke("lab")
     with pytest.raises(FmflError, match="revoked for good"):
         add_silo(federation, "fresh-start", public_key=key)
 
@@ -237,3 +246,19 @@ def test_the_operators_and_the_silos_compose_files_hold_with_a_gpu(federation):
         env = project / ".env"
         env.write_text(env.read_text().replace("# COMPOSE_FILE", "COMPOSE_FILE"))
         assert compose(project, "config", capture=True).count("driver: nvidia") >= 1
+
+
+@pytest.mark.skipif(not shutil.which("docker"), reason="needs Docker")
+def test_a_run_on_a_federation_that_is_down_says_so(federation):
+    add_silo(federation, "clinic")
+
+    with pytest.raises(FmflError, match="federation is down"):
+        operate.run(federation)
+
+
+def test_a_run_in_which_every_silo_failed_is_no_success(tmp_path):
+    grid, start = LocalGrid(ClientApp(), [{}, {}]), ArrayRecord([np.ones(3)])
+    IncentiveStrategy(FedAvg(fraction_evaluate=0), out=tmp_path).start(grid, start, 2)
+
+    with pytest.raises(FmflError, match="is untrained"):
+        operate.require_trained(tmp_path)

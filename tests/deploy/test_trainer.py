@@ -12,7 +12,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fmfl_flower.app.client import planned_trainer
 from fmfl_flower.app.wire import PLAN, RATE_SCALE, ROUND, Plan, pack, unpack
-from fmfl_flower.deploy.check import judge_clock
+from fmfl_flower.deploy import check
 from fmfl_flower.deploy.demo import MODEL, write_digits
 from fmfl_flower.deploy.relay import relay
 from fmfl_flower.deploy.silo_settings import SiloSettings
@@ -175,8 +175,19 @@ def test_a_doubtful_setting_is_named(silo, text, message):
         SiloSettings.read(silo.folders.settings)
 
 
+@pytest.mark.parametrize(
+    ("models", "fault"), [("[]", "lists no models"), ('["/models/absent"]', "a copy in models/")]
+)
+def test_the_check_finds_a_silo_that_has_no_model_to_train(tmp_path, models, fault):
+    (tmp_path / "silo.toml").write_text(f"models = {models}")
+    (tmp_path / check.TASK_FILE).write_text(USUAL_PLAN.task.model_dump_json())
+
+    with pytest.raises(FmflError, match=fault):
+        check.model(Folders(settings=tmp_path))
+
+
 def test_a_clock_may_be_far_behind_but_hardly_ahead():
-    assert judge_clock(ahead=-200) == "200 s behind the operator's"
+    assert check.judge_clock(ahead=-200) == "200 s behind the operator's"
     for ahead in (6, -400):
         with pytest.raises(FmflError, match="synchronisation"):
-            judge_clock(ahead=ahead)
+            check.judge_clock(ahead=ahead)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fmfl_flower.mechanism.evidence import Evidence, Figures, Silo, Vector
 from fmfl_flower.mechanism.protocol import Action, Admission, Assessment, Mechanism, Quote
-from fmfl_flower.mechanism.terms import to_minor
+from fmfl_flower.mechanism.terms import to_major, to_minor
 from fmfl_flower.mechanism.verified import pricing, standing
 from fmfl_flower.mechanism.verified.audit import WITNESSES, examine, fresh_witnesses
 from fmfl_flower.mechanism.verified.checks import CHECKS
@@ -61,14 +61,18 @@ class Verified(Mechanism):
         share = pricing.cost_share(
             unrecovered=self.state.unrecovered, buyers=len(silos), cap=self.terms.share_cap
         )
-        return {
-            name: Quote(
-                figures={"contribution": value, "share": share, "p_min": p_min, "p_max": p_max},
-                reason=f"contribution {value:.2f} (ordinary: 4) sets the price between "
-                f"{p_min:.2f} and {p_max:.2f}, plus {share:.2f} toward the server's cost",
+        quotes = {}
+        for name, value in self._contributions(silos).items():
+            figures = {"contribution": value, "share": share, "p_min": p_min, "p_max": p_max}
+            own = to_major(self.price(figures | {"share": 0}))
+            reason = (
+                f"contribution {value:.2f} (ordinary: 4) gives {own:.2f} on a scale from "
+                f"{p_max:.2f} down to {p_min:.2f}, plus {share:.2f} toward the server's cost"
             )
-            for name, value in self._contributions(silos).items()
-        }
+            quotes[name] = Quote(
+                figures=figures, reason=reason if self.terms.pricing else "pricing is switched off"
+            )
+        return quotes
 
     def price(self, figures: Figures) -> int:
         if not self.terms.pricing:
