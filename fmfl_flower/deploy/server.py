@@ -15,6 +15,8 @@ from fmfl_flower.deploy.link import ROSTER
 from fmfl_flower.deploy.roster import Roster
 from fmfl_flower.deploy.runs import enrol, on_record, standings_before
 from fmfl_flower.settings import settings_from_run_config
+from fmfl_flower.simulation.partition import stratified_order
+from fmfl_flower.simulation.split import strata_of
 
 app = ServerApp()
 
@@ -43,7 +45,7 @@ def main(flower_grid: Grid, context: Context) -> None:
     rows = sum(each.size or len(corpus.train) for each in enrolments.values())
     examples = examples_a_round(settings, silos=len(enrolments), rows=rows)
     size = validation_size(settings, task, examples=examples)
-    order = rng.permutation(len(corpus.train))
+    order = stratified_order(strata_of(corpus.train), rng)
     validation = corpus.train.select(np.sort(order[:size]))
     # Updates are not judged on the rest, so it gives an unbiased figure for the report.
     rest = order[size : size + settings.validation.test_size]

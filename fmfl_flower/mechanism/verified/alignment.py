@@ -1,9 +1,10 @@
 """Whether an update from the starting checkpoint teaches the true labels."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fmfl_flower.mechanism.evidence import Referee, Vector
 
@@ -11,6 +12,7 @@ from fmfl_flower.mechanism.evidence import Referee, Vector
 LEAST_DETAIL = 0.05
 SPREAD_OF_ONE_EXAMPLE = 0.5  # a silo's few examples may be unlike their classes
 PROBE = 0.5
+CLEAR = 0.8  # a score that needs no second reading
 
 
 @dataclass(frozen=True)
@@ -23,24 +25,43 @@ class Alignment:
 def alignment(referee: Referee, update: Vector, *, size: float) -> Alignment | None:
     """Measure an update on the validation data. None means that they cannot tell.
 
-    The change in each class's logit is correlated with membership of each class. The score is the
-    correlation with its own class as a share of the strongest one, averaged over the logits by
-    how much each moved. Centring removes the shift that label skew causes, and the ratio removes
-    the number of classes held, so a silo with rare data scores like any other.
+    When two layers move together, part of their effect is the same for an update and its opposite.
+    That part can drown what an honest silo teaches, and flatter one that flips signs. So an unclear
+    reading is taken again without it, and the clearer of the two counts.
     """
     if referee.labels is None:
         return _by_loss(referee, update)
-    change = referee.logits(update) - referee.logits()
-    if not np.isfinite(change).all():
+    ahead = referee.logits(update)
+    if not np.isfinite(change := ahead - referee.logits()).all():
         return Alignment(score=-1.0, error=0.0, gain=0.0)
-    change -= change.mean(axis=1, keepdims=True)
+    whole = _reading(change, referee.labels, size=size)
+    if whole and abs(whole.score) >= CLEAR:
+        return whole
+    # The opposite may be no model at all: it can take a variance below zero.
+    behind = referee.logits(-update)
+    odd = None
+    if np.isfinite(behind).all():
+        odd = _reading((ahead - behind) / 2, referee.labels, size=size)
+    if whole and odd:
+        return replace(odd, gain=whole.gain) if abs(odd.score) > abs(whole.score) else whole
+    return whole or odd
+
+
+def _reading(change: Vector, labels: NDArray[np.integer], *, size: float) -> Alignment | None:
+    """Correlate the change in each class's logit with membership of each class.
+
+    The score is the correlation with its own class as a share of the strongest one, averaged over
+    the logits by how much each moved. Centring removes the shift that label skew causes, and the
+    ratio removes the number of classes held, so a silo with rare data scores like any other.
+    """
+    change = change - change.mean(axis=1, keepdims=True)
     shift = change.mean(axis=0)
     change -= shift
     energy = float(np.sum(change**2))
     if not energy:
         return Alignment(score=0.0, error=0.0, gain=0.0)
     members = np.zeros(change.shape)
-    members[np.arange(len(change)), referee.labels] = 1
+    members[np.arange(len(change)), labels] = 1
     views = [change]
     if len(change) * float(shift @ shift) > energy:
         # A skewed silo raises its main class most on large inputs, whatever their class. Where
