@@ -45,13 +45,16 @@ def screening(suite, arguments, pool):
         print_table(["Check or signal", "Stated false alarms", "Measured"], rows)
 
 
+def rival_bed(scenario):
+    """Flower's strategies raise on a metric that only one silo reports, so this bed has none."""
+    bed = Bed(scenario)
+    bed.behaviours = ["lazy" if name == "false_accuracy" else name for name in bed.behaviours]
+    return bed
+
+
 def accuracies(scenario):
     cheaters, quiet = sum(scenario.mix.values()), {"fraction_evaluate": 0}
     honest = range(cheaters, scenario.silos)
-    # Flower's strategies raise on a metric that only one silo reports. The updates are the same.
-    rival_beds = [Bed(scenario) for _ in range(4)]
-    for bed in rival_beds:
-        bed.behaviours = ["lazy" if name == "false_accuracy" else name for name in bed.behaviours]
     rivals = {
         "FedAvg": FedAvg(**quiet),
         "FedTrimmedAvg": FedTrimmedAvg(beta=0.25, **quiet),
@@ -63,7 +66,7 @@ def accuracies(scenario):
     return {
         "FedAvg over the honest silos alone": Bed(scenario).run_strategy(FedAvg(**quiet), honest),
         "verified": Bed(scenario).run().accuracy,
-        **{name: rival_beds.pop().run_strategy(strategy) for name, strategy in rivals.items()},
+        **{name: rival_bed(scenario).run_strategy(rival) for name, rival in rivals.items()},
     }
 
 

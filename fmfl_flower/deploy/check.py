@@ -26,7 +26,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fmfl_flower.deploy.silo_settings import SiloSettings
 from fmfl_flower.deploy.trainer import Folders
-from fmfl_flower.errors import FmflError
+from fmfl_flower.errors import FmflError, gist
 from fmfl_flower.federation.member import Purse
 from fmfl_flower.mechanism.terms import to_major
 from fmfl_flower.training.task import TaskSpec
@@ -67,7 +67,7 @@ def model(folders: Folders) -> str:
         try:
             load_model(name, _task(folders), torch.bfloat16)
         except FmflError as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+            cause = gist(error.__cause__ or error)
             raise FmflError(
                 f"{name} does not load: {cause}. Let the trainer reach the hub, or put a copy "
                 "in models/"

@@ -11,8 +11,8 @@ import torch
 import transformers
 from torch import nn
 
-from fmfl_flower.errors import FmflError
-from fmfl_flower.training.lora import Dense
+from fmfl_flower.errors import FmflError, gist
+from fmfl_flower.training.dense import Dense
 from fmfl_flower.training.task import Kind, TaskSpec
 
 AUTO_CLASSES: dict[Kind, str] = {
@@ -40,7 +40,7 @@ def loading(name: str) -> Iterator[None]:
     except FmflError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = gist(error)
         raise FmflError(
             f"Cannot load the model {name!r}: {cause}. model.name must be a folder or a hub name "
             "with safetensors weights, for this kind of task, that needs no remote code."

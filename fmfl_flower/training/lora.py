@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fmfl_flower.training.dense import Dense, matrix_of
 from fmfl_flower.training.fused import linear_plus_product
 from fmfl_flower.training.layout import LORA_A, LORA_B, Layout
 from fmfl_flower.training.packed import FrozenProduct
-
-Dense = nn.Linear | Conv1D
 
 
 class SiloLayer(nn.Module):
@@ -45,8 +44,7 @@ class DenseLora(SiloLayer):
         if isinstance(self.base.forward, FrozenProduct):
             y = torch.baddbmm(self.base(rows), low, b.mT)
         else:
-            weight = self.base.weight.T if isinstance(self.base, Conv1D) else self.base.weight
-            y = linear_plus_product(rows, weight, self.base.bias, low, b)
+            y = linear_plus_product(rows, matrix_of(self.base), self.base.bias, low, b)
         return y.view(*x.shape[:-1], -1)
 
 

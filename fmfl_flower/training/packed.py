@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fmfl_flower.training.dense import matrix_of
+
 # Packing takes two more copies. A larger model's weights are rearranged at each call.
 MOST_BYTES_PACKED = 1 << 30
 
@@ -65,5 +67,4 @@ def pack_frozen_layers(model: Any) -> None:
     layers = [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)]
     packs = sum(layer.weight.nbytes for layer in layers) <= MOST_BYTES_PACKED
     for layer in layers:
-        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-        layer.forward = FrozenProduct(weight, layer.bias, packs=packs)
+        layer.forward = FrozenProduct(matrix_of(layer), layer.bias, packs=packs)
