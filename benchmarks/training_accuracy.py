@@ -11,9 +11,10 @@ from itertools import product
 import numpy as np
 
 from fmfl_flower.training.corpus import load_corpus
+from fmfl_flower.training.data_settings import DataSettings
 from fmfl_flower.training.jobs import Job, Score
 from fmfl_flower.training.rows import Rows
-from fmfl_flower.training.settings import DataSettings, ModelSettings, TrainSettings
+from fmfl_flower.training.settings import ModelSettings, TrainSettings
 from fmfl_flower.training.trainer import Trainer
 
 SILOS = 8

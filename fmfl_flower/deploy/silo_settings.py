@@ -9,7 +9,7 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.settings.faults import explain
 from fmfl_flower.settings.sources import read_toml
-from fmfl_flower.training.settings import DataSettings
+from fmfl_flower.training.data_settings import DataSettings
 
 SETTINGS_FILE = "silo.toml"
 OPERATOR_KEY_FILE = "operator.pub"

@@ -9,7 +9,8 @@ from fmfl_flower.frozen import Frozen
 from fmfl_flower.reputation.settings import ReputationSettings
 from fmfl_flower.settings.faults import nearest
 from fmfl_flower.settings.mechanism import MechanismSettings
-from fmfl_flower.training.settings import DataSettings, ModelSettings, TrainSettings
+from fmfl_flower.training.data_settings import DataSettings
+from fmfl_flower.training.settings import ModelSettings, TrainSettings
 
 DEFAULT_SILOS = 8
 MAX_SILOS = 10_000

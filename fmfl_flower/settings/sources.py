@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from fmfl_flower.errors import FmflError
 from fmfl_flower.settings.faults import explain, nearest
 from fmfl_flower.settings.model import Settings
-from fmfl_flower.training.settings import DIGITS
+from fmfl_flower.training.data_settings import DIGITS
 
 Tree = dict[str, Any]
 

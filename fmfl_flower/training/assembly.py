@@ -9,8 +9,8 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.training import pictures
 from fmfl_flower.training.columns import Columns, categories, find_column, find_columns, known_names
 from fmfl_flower.training.corpus import Corpus
+from fmfl_flower.training.data_settings import DataSettings
 from fmfl_flower.training.rows import Example, Indices, Rows
-from fmfl_flower.training.settings import DataSettings
 from fmfl_flower.training.sources import Table, open_source
 from fmfl_flower.training.task import Kind, TaskSpec
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.training import pictures
+from fmfl_flower.training.data_settings import DataSettings
 from fmfl_flower.training.records import as_text, plain
 from fmfl_flower.training.rows import Example, Indices
-from fmfl_flower.training.settings import DataSettings
 from fmfl_flower.training.sources import Table
 from fmfl_flower.training.task import Kind
 

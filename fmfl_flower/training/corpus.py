@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 
 from fmfl_flower.errors import FmflError
+from fmfl_flower.training.data_settings import DIGITS, DataSettings
 from fmfl_flower.training.rows import Indices, Rows
-from fmfl_flower.training.settings import DIGITS, DataSettings
 from fmfl_flower.training.task import Kind, TaskSpec
 
 IMAGES: Kind = "image-classification"

@@ -11,10 +11,11 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.training import pictures
 from fmfl_flower.training.assembly import join
 from fmfl_flower.training.columns import find_columns, known_names
+from fmfl_flower.training.data_settings import DataSettings
 from fmfl_flower.training.export import merge
 from fmfl_flower.training.rows import Rows
 from fmfl_flower.training.saving import find_adapter, read_tensors
-from fmfl_flower.training.settings import DataSettings, TrainSettings
+from fmfl_flower.training.settings import TrainSettings
 from fmfl_flower.training.sources import TABLE_SUFFIXES, files_under, open_source
 from fmfl_flower.training.task import TaskSpec
 from fmfl_flower.training.trainer import Trainer, choose_device

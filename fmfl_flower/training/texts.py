@@ -3,13 +3,10 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AutoTokenizer
@@ -17,6 +14,7 @@ from transformers import AutoTokenizer
 from fmfl_flower.errors import FmflError
 from fmfl_flower.training import shortcuts
 from fmfl_flower.training.backbone import loading
+from fmfl_flower.training.chat_tokens import ensure_chat_template, tokenise_chat
 from fmfl_flower.training.objective import IGNORED, Batch, Objective, Pick
 from fmfl_flower.training.rows import Example, Indices, Rows
 from fmfl_flower.training.settings import ModelSettings
@@ -24,13 +22,6 @@ from fmfl_flower.training.shard import Shard, joined
 from fmfl_flower.training.task import TaskSpec
 
 log = logging.getLogger(__name__)
-
-# For a model that has no chat template. It is saved with the tokenizer, so inference uses it too.
-PLAIN_CHAT = (
-    "{% for m in messages %}{{ m['role'] | capitalize }}:{{ '\\n' + m['content'] }}"
-    "{{ eos_token if m['role'] == 'assistant' else '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-)
 
 Encoded = tuple[list[int], bool]
 """An example's tokens, and whether it was cut short."""
@@ -134,47 +125,10 @@ class InstructionTuning(TextObjective):
             raise FmflError(f"Instruction tuning needs a causal model, and {settings.name} is not.")
         if not self.tokenizer.is_fast:
             raise FmflError(f"{settings.name} needs a tokenizer.json for instruction tuning.")
-        self.tokenizer.chat_template = self.tokenizer.chat_template or PLAIN_CHAT
+        ensure_chat_template(self.tokenizer)
 
     def tokenise(self, examples: list[Example]) -> list[Encoded]:
-        return [self._tokenise_chat(*example) for example in examples]
-
-    def _tokenise_chat(self, where: str, messages: list[dict[str, str]]) -> Encoded:
-        def render(turns: int, *, opening: bool = False) -> str:
-            return self.tokenizer.apply_chat_template(
-                messages[:turns], tokenize=False, add_generation_prompt=opening
-            )
-
-        def span(turn: int) -> tuple[int, int]:
-            start = sum(takewhile(bool, map(eq, text, render(turn, opening=True))))
-            if text.startswith(whole := render(turn + 1)):
-                return start, len(whole)
-            # Some templates write a turn differently once it is no longer the last.
-            answer = messages[turn]["content"]
-            return start, text.find(answer, start) + len(answer) + 1
-
-        try:
-            text = render(len(messages))
-            spans = [
-                span(at) for at in range(1, len(messages)) if messages[at]["role"] == "assistant"
-            ]
-        except TemplateError as error:
-            raise FmflError(f"{where}: the model's chat template refuses it: {error}") from None
-        encoded = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        tokens = [
-            token if any(end > start and begin < stop for start, stop in spans) else ~token
-            for token, (begin, end) in zip(
-                encoded["input_ids"], encoded["offset_mapping"], strict=True
-            )
-        ]
-        first = next((place for place, token in enumerate(tokens) if token >= 0), None)
-        if first is None:
-            raise FmflError(f"{where}: it has no answer by the assistant to learn from.")
-        # A long prompt loses its beginning, so that up to half of the room is left for the answer.
-        start = max(0, min(len(tokens) - self.limit, first - self.limit // 2))
-        return tokens[start : start + self.limit], len(tokens) > self.limit
+        return [tokenise_chat(self.tokenizer, *example, limit=self.limit) for example in examples]
 
     def collate(self, picks: Sequence[Pick], *, width: int) -> Batch:
         stored, real = self.gather(picks, width=width)

@@ -7,8 +7,8 @@ from PIL import Image
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.training.corpus import load_corpus
+from fmfl_flower.training.data_settings import DataSettings
 from fmfl_flower.training.pictures import decode
-from fmfl_flower.training.settings import DataSettings
 from fmfl_flower.training.task import TaskSpec
 
 CLEAN = 'text,label\n"Café, please",food\n"two\nlines",NA\n'

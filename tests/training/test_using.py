@@ -17,11 +17,12 @@ from benchmarks.training_baseline import PlainPeft
 from fmfl_flower.cli import app
 from fmfl_flower.errors import FmflError
 from fmfl_flower.training.corpus import load_corpus
+from fmfl_flower.training.data_settings import DataSettings
 from fmfl_flower.training.jobs import Job
-from fmfl_flower.training.settings import DataSettings, ModelSettings, TrainSettings
+from fmfl_flower.training.settings import ModelSettings, TrainSettings
 from fmfl_flower.training.trainer import Trainer
 
-MANUAL = Path(__file__).parents[2] / "docs" / "data-and-models.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
 
 
 def fmfl(*arguments):
