@@ -10,6 +10,7 @@ import typer
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.privacy import NO_CALLS_HOME
+from fmfl_flower.terminal import printable_lines
 
 app = typer.Typer(
     help="Fair federated fine-tuning: screen silos, measure what each gives, price the model.",
@@ -29,5 +30,5 @@ def main() -> None:
     try:
         app()
     except (FmflError, OSError) as error:
-        typer.secho(f"Error: {error}", fg=typer.colors.RED, err=True)
+        typer.secho(printable_lines(f"Error: {error}"), fg=typer.colors.RED, err=True)
         sys.exit(1)

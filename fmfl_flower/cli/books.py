@@ -7,6 +7,7 @@ import typer
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.files import replace_file
+from fmfl_flower.terminal import printable
 
 if TYPE_CHECKING:
     from fmfl_flower.report.statement import Statement
@@ -149,8 +150,6 @@ def credit(
 
 
 def _say(*lines: str) -> None:
-    from fmfl_flower.report.wording import printable
-
     for line in lines:
         typer.echo(printable(line))
 
@@ -164,7 +163,7 @@ def _show(statement: "Statement") -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from fmfl_flower.report.wording import money, printable
+    from fmfl_flower.report.wording import money
 
     amounts = (Column(name, justify="right", no_wrap=True) for name in ("Paid", "Total"))
     table = Table(

@@ -7,6 +7,7 @@ import typer
 
 from fmfl_flower.cli.books import PANEL, Folder
 from fmfl_flower.errors import FmflError
+from fmfl_flower.terminal import printable
 
 commands = typer.Typer()
 
@@ -29,7 +30,6 @@ def compare(
     from rich.table import Column, Table
 
     from fmfl_flower.report import write_comparison
-    from fmfl_flower.report.wording import printable
 
     if out.suffix.lower() != ".html":
         raise FmflError(f"Give --out an .html file, not {out}.")

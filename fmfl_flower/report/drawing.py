@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fmfl_flower.report.wording import printable
+from fmfl_flower.terminal import printable
 
 Given = ParamSpec("Given")
 INK, MUTED, BLUE, RED, AMBER = "#1c2530", "#5b6672", "#2470b3", "#cf4a2e", "#c9921a"

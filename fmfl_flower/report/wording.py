@@ -29,11 +29,6 @@ def spans(rounds: Sequence[int], most: int = 6) -> str:
     return f"round{'s' * (len(rounds) > 1)} {', '.join(parts[:most])}{more}"
 
 
-def printable(text: str) -> str:
-    """Return text that cannot steer a terminal. Silos write their own names and reasons."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def sentence(text: str) -> str:
     return text if text.endswith((".", "!", "?")) else f"{text}."
 
