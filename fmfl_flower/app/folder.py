@@ -10,8 +10,10 @@ import numpy as np
 import safetensors.numpy
 
 from fmfl_flower.errors import FmflError
+from fmfl_flower.ledger import store
+from fmfl_flower.ledger.files import flush_to_disk
 
-LEDGER = "ledger.sqlite"
+LEDGER = store.FILE_NAME
 SETTINGS = "settings.toml"
 
 
@@ -28,10 +30,17 @@ def choose_folder(out: str | Path | None, *, resume: bool) -> Path:
         raise FmflError(f"{nearest} is a file, so it cannot hold a run")
     if not os.access(nearest, os.W_OK):
         raise FmflError(f"you may not write to {nearest}. Choose another folder")
-    if (folder / LEDGER).exists():
+    if store.holds_run(folder):
         if not resume:
             raise FmflError(f"{folder} already holds a run. Add --resume, or choose another folder")
-    elif any(not path.name.startswith(".") for path in folder.glob("*")):
+    elif resume:
+        lack = "is empty" if (folder / LEDGER).exists() else "is missing"
+        raise FmflError(
+            f"{folder} holds no run to resume: its {LEDGER} {lack}. Check the folder's name, or "
+            "start a new run without --resume"
+        )
+    # A run that died as it began leaves an empty ledger, which a new one may take over.
+    elif any(not path.name.startswith((".", LEDGER)) for path in folder.glob("*")):
         raise FmflError(f"{folder} is not empty and holds no run. Choose another folder")
     return folder
 
@@ -51,8 +60,7 @@ class Stash:
         self._folder.mkdir(exist_ok=True)
         with self._file(round_number).open("wb") as file:
             file.write(safetensors.numpy.save(arrays))
-            file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file)
 
     def load(self, round_number: int) -> dict[str, bytes]:
         file = self._file(round_number)
@@ -64,7 +72,7 @@ class Stash:
             raise FmflError(f"cannot resume without {file}: {error}") from None
 
     def keep_only(self, round_number: int) -> None:
-        for file in self._folder.glob("*.safetensors"):
+        for file in self._folder.glob("round-*.v1.safetensors"):
             if file != self._file(round_number):
                 file.unlink()
 

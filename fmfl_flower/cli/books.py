@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fmfl_flower.errors import FmflError
-from fmfl_flower.ledger.files import replace_file
 from fmfl_flower.terminal import printable
 
 if TYPE_CHECKING:
@@ -30,26 +29,28 @@ NOT_RECOMPUTED = (
 
 @commands.command(rich_help_panel=PANEL)
 def verify(folder: Folder, key: Key = None) -> None:
-    """Check the chain, the signatures, every price and the balance. Exits 1 if they fail."""
+    """Check the chain, the signatures, every figure and the balance. Exits 1 if they fail."""
     from fmfl_flower.ledger.verify import verify
     from fmfl_flower.report.wording import counted, money
 
     found = verify(folder, operator_key=key)
     accounts, head = found.accounts, found.head
     entries = f"{head.length:,} {'entry' if head.length == 1 else 'entries'}"
+    verdict = "hold" if found.signer_known else "add up, but their signer is NOT confirmed"
     _say(
-        f"The books hold: {entries}, {counted(accounts.rounds, 'round')}, "
+        f"The books {verdict}: {entries}, {counted(accounts.rounds, 'round')}, "
         f"{counted(len(accounts.silos), 'silo')}.",
-        _signer(head.operator_key, pinned=key is not None),
+        _signer(head.operator_key, key, "it is this machine's own" * found.signer_known),
         f"Recomputed the prices of {counted(found.offers.total(), 'offer')}."
         if found.prices_recomputed
         else NOT_RECOMPUTED.format(accounts.opening.mechanism, "fmfl_flower.ledger.verify.verify"),
-        f"Acceptances: {found.offers['signed']:,} signed by their silos, "
+        f"Acceptances: {found.offers['signed']:,} signed by the key on record for the silo, "
         f"{found.offers['unsigned']:,} unsigned.",
         f"Net revenue is {money(accounts.revenue)} {accounts.opening.currency}, and the cost "
         f"{money(accounts.cost)}.",
         f"The last entry's hash is {head.hash}.",
         *found.notes,
+        *_not_confirmed(found.unconfirmed),
     )
 
 
@@ -63,7 +64,7 @@ def statement(
     ] = None,
 ) -> None:
     """Show what a silo paid each round, and why."""
-    from fmfl_flower.report.statement import read_statements
+    from fmfl_flower.report.statement import STATEMENT_FILE, read_statements
     from fmfl_flower.report.wording import counted
 
     statements = read_statements(source, silo)
@@ -74,8 +75,11 @@ def statement(
     one_file = csv.suffix.lower() == ".csv"
     if one_file and len(statements) != 1:
         raise FmflError("A statement is for one silo. Name the silo, or give --csv a folder.")
-    for each in statements:
-        replace_file(csv if one_file else csv / each.file_name, each.csv())
+    files = {csv if one_file else csv / each.file_name: each for each in statements}
+    for file in files:
+        STATEMENT_FILE.require_replaceable(file)  # so that a refusal comes before any is written
+    for file, each in files.items():
+        STATEMENT_FILE.write(file, each.csv())
     _say(f"Wrote {counted(len(statements), 'statement')} to {csv}.")
 
 
@@ -86,11 +90,11 @@ def extract(
     out: Annotated[Path, typer.Option(help="The .json file to write.")],
 ) -> None:
     """Write a signed extract for one silo, with no other silo's figures."""
-    from fmfl_flower.ledger.extract import make_extract
+    from fmfl_flower.ledger.extract import EXTRACT_FILE, make_extract
 
     if out.suffix.lower() != ".json" or out.name == "summary.json":
         raise FmflError(f"Give --out a .json file of its own, not {out}.")
-    replace_file(out, make_extract(folder, silo).model_dump_json(indent=1) + "\n")
+    EXTRACT_FILE.write(out, make_extract(folder, silo).model_dump_json(indent=1) + "\n")
     _say(f"Wrote {out}. The silo checks it with: fmfl check {out.name} --receipts ITS_FOLDER")
 
 
@@ -109,9 +113,9 @@ def check(
     found = check_extract(given, ReceiptBox(receipts), operator_key=key)
     _say(
         f"The extract for {given.silo} agrees with your {counted(found.receipts, 'receipt')}.",
-        _signer(given.operator_key, pinned=key is not None),
+        _signer(given.operator_key, key, "it signed your receipts too" * bool(found.receipts)),
         f"You accepted the terms of its {counted(found.purchases, 'purchase')}.",
-        "Every price follows from its recorded figures."
+        "Every price follows from its recorded figures, and no figure contradicts the terms."
         if found.prices_recomputed
         else NOT_RECOMPUTED.format(
             given.opening.mechanism, "fmfl_flower.ledger.extract.check_extract"
@@ -121,6 +125,7 @@ def check(
     )
     if found.unconfirmed:
         _say(f"You hold no receipt yet for its last {counted(found.unconfirmed, 'record')}.")
+    _say(*_not_confirmed(found.on_trust))
 
 
 @commands.command(rich_help_panel=PANEL)
@@ -154,9 +159,13 @@ def _say(*lines: str) -> None:
         typer.echo(printable(line))
 
 
-def _signer(key: str, *, pinned: bool) -> str:
-    advice = "as pinned" if pinned else "pass --key to require that it is your operator's"
-    return f"Signed by the key {key} ({advice})."
+def _signer(key: str, pinned: str | None, grounds: str) -> str:
+    advice = "anyone can make a key: pass --key to require your operator's"
+    return f"Signed by the key {key} ({'as pinned' if pinned else grounds or advice})."
+
+
+def _not_confirmed(doubts: list[str]) -> list[str]:
+    return ["Not confirmed, and so the operator's word:", *(f"  - {doubt}" for doubt in doubts)]
 
 
 def _show(statement: "Statement") -> None:

@@ -197,6 +197,8 @@ def keygen(
     from fmfl_flower.deploy.credentials import write_node_key
 
     public = path.with_name(f"{path.name}.pub")
+    if public.exists():
+        raise FmflError(f"{public} already exists, and a key is never overwritten.")
     public.write_text(write_node_key(path) + "\n")
     typer.echo(f"Send {public} to the operator. Keep {path}: it goes in your bundle's link/.")
 

@@ -56,10 +56,11 @@ def study(
         for file in files
     }
 
-    from fmfl_flower.ledger.files import replace_file
-    from fmfl_flower.study import figures, tables
+    from fmfl_flower.study.results import require_room, write_results
     from fmfl_flower.study.runner import Workshop, run_study
 
+    for folder, loaded in studies.items():
+        require_room(loaded, folder)  # before the trials, which may take hours
     logging.getLogger("flwr").setLevel(logging.WARNING)
     workshop = Workshop(out / "features")
     for folder, loaded in studies.items():
@@ -68,9 +69,5 @@ def study(
         except KeyboardInterrupt:
             typer.echo("Interrupted. The same command goes on from here.", err=True)
             raise typer.Exit(INTERRUPTED) from None
-        table = tables.markdown(loaded, rows)
-        replace_file(folder / "table.md", table)
-        replace_file(folder / "results.csv", tables.spreadsheet(rows))
-        for measure in loaded.design.measures:
-            figures.draw(rows, measure, title=loaded.design.title, file=folder / f"{measure}.png")
+        table = write_results(loaded, rows, folder)
         typer.echo(f"{table}\nTables, figures and ledgers are in {folder}\n")

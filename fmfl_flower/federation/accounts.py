@@ -49,6 +49,7 @@ class Account(BaseModel):
     has_bought: bool = False
     missed: int = 0  # rounds that no catch-up fee has paid for yet
     held: tuple[Posting, ...] = ()
+    replaced: bool = False  # a newcomer has been taken for this silo under another name
 
     @property
     def accepted(self) -> bool:

@@ -1,11 +1,13 @@
 """A federation's lasting state and its books. `rounds.py` takes it through one round."""
 
 import hashlib
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.federation.accounts import Account
@@ -56,6 +58,7 @@ class Federation:
         self.ledger = Ledger(setup.out, resume=setup.resume)
         self.planned_rounds: int | None = None
         self.begun = False
+        self._resumed = False  # and has held no round since
 
     def begin(self, model: Model) -> None:
         """Put the terms on record, or take up an earlier run after its last whole round."""
@@ -68,7 +71,7 @@ class Federation:
         stored = serialise(model)
         opening = Opening(
             mechanism=_recorded_name(self.mechanism),
-            terms=self.mechanism.terms.model_dump(mode="json"),
+            terms=_recorded_terms(self.mechanism, self.ledger.opening),
             observe=self.setup.observe,
             start_hash=digest(stored),
             enrolments=dict(self.setup.enrolments),
@@ -82,6 +85,7 @@ class Federation:
             memory, state = checkpoint.state.split(b"\n")
             self.memory = Memory.model_validate_json(memory)
             self.mechanism.state = self.mechanism.state.model_validate_json(state)
+            self._resumed = True
         if self.planned_rounds is not None and self.planned_rounds < self.memory.completed:
             raise FmflError(
                 f"cannot resume with {self.planned_rounds} rounds: "
@@ -110,18 +114,35 @@ class Federation:
         """Whether this round is still to be run: it is not in the ledger, and the run goes on."""
         return round_number > self.memory.completed and not self.early_end
 
-    def enrolment(self, name: str) -> Enrolment:
-        return self.setup.enrolments.get(name, UNENROLLED)
+    @property
+    def enrolments(self) -> Mapping[str, Enrolment]:
+        """Those on record hold in a resumed run, even if it was not given them again."""
+        recorded = self.ledger.opening
+        given: Any = self.setup.enrolments
+        return ChainMap(given, recorded.enrolments if recorded else {})
+
+    def require_known(self, connected: Set[str]) -> None:
+        """Refuse to resume among strangers: they would be the same silos, charged again."""
+        if not (self._resumed and self.gated and connected and self.accounts):
+            return
+        if connected.isdisjoint({*self.accounts, *self.enrolments}):
+            raise FmflError(
+                f"Cannot resume the run in {self.setup.out}: its books know silos such as "
+                f"{min(self.accounts)!r}, and the nodes now have other names, such as "
+                f"{min(connected)!r}. Each would pay again. Pass `names=` to give every node the "
+                "name that it has in the books, or start a new run."
+            )
+        self._resumed = False
 
     def open_account(self, name: str) -> None:
-        enrolment = self.enrolment(name)
+        enrolment = self.enrolments.get(name, UNENROLLED)
         self.accounts[name] = Account(
             size=enrolment.size,
             key=enrolment.key,
             answers_offers=not self.setup.standing_orders or enrolment.key is not None,
         )
         if enrolment.suspended_because:
-            self._set_standing(name, suspended=True, reason=enrolment.suspended_because)
+            self.set_standing(name, suspended=True, reason=enrolment.suspended_because)
 
     def follow_operator(self) -> None:
         """Act on the reinstatements that the operator has entered since the last round."""
@@ -129,7 +150,7 @@ class Federation:
             self.memory.adjustments_read += 1
             if adjustment.kind == "reinstatement" and adjustment.silo in self.accounts:
                 reason = f"reinstated by the operator: {adjustment.reason}"
-                self._set_standing(adjustment.silo, suspended=False, reason=reason)
+                self.set_standing(adjustment.silo, suspended=False, reason=reason)
 
     def rng(self, round_number: int) -> np.random.Generator:
         """Return a round's own generator, so that a resumed run draws what an unbroken one does."""
@@ -192,21 +213,33 @@ class Federation:
             if not self.gated or account.deserves_final_model(self.memory.completed)
         ]
 
-    def finish(self) -> dict[str, Notice]:
-        """Close the run, and return each silo's last notice, with its receipt."""
-        completed = self.memory.completed
-        entitled = self.entitled()
-        reason = f"reached the last round, {completed}"
-        if self.early_end and completed != self.planned_rounds:
-            reason = self.early_end
-        self.ledger.finish(Closing(stopped_because=reason, delivered_to=tuple(entitled)))
-        cargoes = dict.fromkeys(self.accounts, Cargo.NOTHING) | dict.fromkeys(entitled, Cargo.FINAL)
+    def last_notices(self) -> dict[str, Notice]:
+        """Return each silo's closing notice, with its receipt."""
+        cargoes = dict.fromkeys(self.accounts, Cargo.NOTHING)
+        cargoes |= dict.fromkeys(self.entitled(), Cargo.FINAL)
         closing = {"offer": None, "closing": True}
         return {
-            name: self.notice(name, completed, cargo).model_copy(update=closing)
+            name: self.notice(name, self.memory.completed, cargo).model_copy(update=closing)
             for name, cargo in cargoes.items()
             if not self.setup.observe and not self.accounts[name].silent
         }
+
+    def finish(self, reached: Set[str]) -> None:
+        """Close the run. `reached` are the silos that answered the last message to them."""
+        completed = self.memory.completed
+        reason = f"reached the last round, {completed}"
+        if self.early_end and completed != self.planned_rounds:
+            reason = self.early_end
+        # A finished run is resumed to deliver again, and what was delivered before stays so.
+        served = {*reached, *(self.ledger.closing.delivered_to if self.ledger.closing else ())}
+        entitled = self.entitled()
+        self.ledger.finish(
+            Closing(
+                stopped_because=reason,
+                delivered_to=tuple(name for name in entitled if name in served),
+                undelivered=tuple(name for name in entitled if name not in served),
+            )
+        )
 
     def _score(self, model: Model, round_number: int) -> dict[str, float]:
         if self.setup.test:
@@ -215,10 +248,20 @@ class Federation:
         referee = self.referee(model)
         return finite(referee.metrics()) if referee else {}
 
-    def _set_standing(self, name: str, *, suspended: bool, reason: str) -> None:
+    def set_standing(self, name: str, *, suspended: bool, reason: str) -> None:
         self.accounts[name].suspended = suspended
         self.accounts[name].verdict = reason
         self.mechanism.set_standing(name, suspended=suspended, reason=reason)
+
+
+def _recorded_terms(mechanism: Mechanism, earlier: Opening | None) -> dict[str, JsonValue]:
+    """An earlier release's record lacks later terms. It stands if it reads as the same terms."""
+    terms = mechanism.terms.model_dump(mode="json")
+    if earlier:
+        with suppress(ValidationError):
+            if mechanism.terms.model_validate(earlier.terms).model_dump(mode="json") == terms:
+                return earlier.terms
+    return terms
 
 
 def _recorded_name(mechanism: Mechanism) -> str:

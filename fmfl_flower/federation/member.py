@@ -21,6 +21,7 @@ PURSE_FILE = "purse.json"
 class Dealings(BaseModel, defer_build=True):
     """A silo's own view of one run."""
 
+    silo: str = ""  # its name in the books
     forecast: Forecast = Field(default_factory=Forecast)
     booked: int = 0  # paid and held, by the latest receipt
     booked_round: int = 0
@@ -43,6 +44,17 @@ class Purse(BaseModel, defer_build=True):
     def save(self, folder: Path) -> None:
         replace_file(folder / PURSE_FILE, self.model_dump_json())
 
+    def dealings(self, run: str, silo: str) -> Dealings:
+        """Under a new name a silo has a new account. What it spent before still counts."""
+        earlier = self.runs.get(run)
+        if earlier and earlier.silo not in ("", silo):
+            self.runs[f"{run}/{earlier.silo}"] = earlier
+            fresh = Dealings(forecast=earlier.forecast.model_copy(deep=True))
+            self.runs[run] = self.runs.pop(f"{run}/{silo}", fresh)
+        dealings = self.runs.setdefault(run, Dealings())
+        dealings.silo = silo
+        return dealings
+
     @property
     def committed(self) -> int:
         return sum(run.booked + sum(run.promised.values()) for run in self.runs.values())
@@ -57,7 +69,7 @@ class Member:
         self._settings = settings
         self._purse = purse
         self._notice = notice
-        self._dealings = purse.runs.setdefault(notice.run, Dealings())
+        self._dealings = purse.dealings(notice.run, notice.silo)
         self._box = ReceiptBox(settings.folder) if settings.folder else None
         self._file_receipt()
 

@@ -12,6 +12,7 @@ from fmfl_flower.federation.notices import Cargo, Notice, read_response
 from fmfl_flower.federation.offers import STANDING_ORDER, make_offer, vetted
 from fmfl_flower.federation.register import register
 from fmfl_flower.federation.replies import RawReply, SoundReply, check_replies
+from fmfl_flower.federation.returners import returners, share_a_key
 from fmfl_flower.federation.turns import (
     MOST_CLAIMS,
     Turn,
@@ -25,7 +26,6 @@ from fmfl_flower.mechanism.protocol import Admission
 from fmfl_flower.mechanism.terms import to_minor
 
 LARGEST_COST = 1e12
-MISSING_OUT = {Event.DECLINED, Event.ABSENT, Event.BARRED}
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class OpenRound:
     """Create it, send `dispatches`, `review` the replies, aggregate what it returns, `settle`.
 
     `chosen` holds the silos that the inner strategy sampled, with the configs it meant for each.
+    `unnamed` are the connected silos that are known only by a node id.
     """
 
     def __init__(
@@ -50,8 +51,10 @@ class OpenRound:
         model: Model,
         *,
         connected: Set[str],
+        unnamed: Set[str],
         chosen: Mapping[str, Configs],
     ) -> None:
+        federation.require_known(connected)
         self.number = number
         self._federation = federation
         self._mechanism = federation.mechanism
@@ -61,6 +64,7 @@ class OpenRound:
         self._starting.note_configs(chosen.values())
 
         newcomers = sorted(connected - federation.accounts.keys())
+        self._newcomers, self._unnamed = newcomers, unnamed
         for name in newcomers:
             federation.open_account(name)
         federation.follow_operator()
@@ -107,10 +111,12 @@ class OpenRound:
         step = federation.layout.difference(model, self._model)
         cost = to_minor(min(LARGEST_COST, self._mechanism.terms.xi * length(step) ** 2))
         self._mechanism.settle(step, cost)
-        for turn in self.turns.values():
-            if federation.gated and self.number > 1 and turn.forfeits_presence:
-                turn.miss()
         fee = self._mechanism.catch_up()
+        if federation.gated and self.number > 1:
+            self._recognise_returners(fee)
+            for turn in self.turns.values():
+                if turn.forfeits_presence:
+                    turn.miss()
         lines = [turn.line(self.number, catch_up_fee=fee) for turn in self.turns.values()]
         federation.commit(self.number, model, lines, cost=cost, note=note)
         # The face keeps this round for its evaluation, which needs none of the models in it.
@@ -127,7 +133,7 @@ class OpenRound:
         return bought and turn.reply is Reply.AGGREGATED and not turn.account.suspended
 
     def _register(self) -> dict[str, Silo]:
-        return register(self._federation.accounts, self._federation.setup.enrolments)
+        return register(self._federation.accounts, self._federation.enrolments)
 
     def _screen(self, connected: Set[str], chosen: Set[str]) -> dict[str, Turn]:
         silos, accounts = self._register(), self._federation.accounts
@@ -158,8 +164,17 @@ class OpenRound:
         for turn in self.turns.values():
             if turn.event is Event.SERVED:
                 turn.buy()
-            elif turn.event in MISSING_OUT:
+            elif turn.event.misses_round:
                 turn.miss()
+
+    def _recognise_returners(self, fee: int) -> None:
+        """Spare a node that is back under another name the rounds that it has had already."""
+        for name, earlier in returners(self.turns, self._newcomers, self._unnamed):
+            turn = self.turns[name]
+            earlier.account.replaced = True
+            turn.excuse(self.number - 2 - (earlier.account.missed - earlier.missed), fee=fee)
+            if earlier.account.suspended and share_a_key(turn, earlier):
+                self._federation.set_standing(name, suspended=True, reason=earlier.account.verdict)
 
     def _offer(self) -> None:
         """Make the next round's offers. They ride on this round's messages, to save a trip."""

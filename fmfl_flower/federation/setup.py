@@ -34,5 +34,5 @@ class Setup:
     test: Callable[[Any, int, bool], Mapping[str, float]] | None = None
     # Called with each round once it is in the ledger.
     on_round: Callable[[Round], None] | None = None
-    # Recorded with the terms. Resuming with other values is refused.
+    # Recorded with the terms. Resuming with other values is refused; further keys are added.
     settings: Mapping[str, JsonValue] = field(default_factory=dict)

@@ -45,17 +45,26 @@ class Turn:
         return True
 
     @property
-    def replied_soundly(self) -> bool:
-        return self.reply in (Reply.MEASURED, Reply.AGGREGATED)
-
-    @property
     def forfeits_presence(self) -> bool:
         """An audit counts as presence only if it is answered and leaves the silo admitted."""
-        return self.cargo is Cargo.START and (self.account.suspended or not self.replied_soundly)
+        return self.cargo is Cargo.START and (self.account.suspended or not self.reply.is_sound)
 
     def miss(self, rounds: int = 1) -> None:
         self.missed += rounds
         self.account.missed += rounds
+
+    def excuse(self, rounds: int, *, fee: int) -> None:
+        """Take rounds that it had under another name off a newcomer's arrears, and its offer."""
+        if rounds <= 0:
+            return
+        account = self.account
+        self.miss(-rounds)
+        self.notes.append("taken for a node that has gone, it does not pay again for its rounds")
+        if account.offer:
+            owed = {"missed": account.missed, "catch_up": account.missed * fee}
+            account.offer = account.offer.model_copy(update=owed)
+        if account.answer and not account.answer.standing_order:
+            account.answer = None  # it answered for other amounts, and gets a new offer
 
     def buy(self) -> None:
         assert self.account.offer is not None
@@ -95,7 +104,7 @@ class Turn:
         account, assessment = self.account, self.assessment or Assessment()
         postings = account.post(round_number)
         delivered = 0.0
-        if self.bought and self.replied_soundly:
+        if self.bought and self.reply.is_sound:
             delivered = min(1.0, max(0.0, float(assessment.delivered)))
             if amount := round(self.bought.on_delivery * delivered):
                 postings += (Posting(kind="on delivery", round=round_number, amount=amount),)

@@ -1,7 +1,7 @@
 """The ledger as a run uses it."""
 
 import hmac
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -9,13 +9,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from filelock import FileLock, Timeout
 
 from fmfl_flower.errors import FmflError
+from fmfl_flower.ledger import summary
 from fmfl_flower.ledger.chain import digest
 from fmfl_flower.ledger.differences import incompatibilities
 from fmfl_flower.ledger.keys import message, operator_key, operator_key_path
 from fmfl_flower.ledger.receipts import Receipt, issue_receipt
 from fmfl_flower.ledger.records import Adjustment, Closing, Opening, Round
-from fmfl_flower.ledger.store import Store
-from fmfl_flower.ledger.summary import Summary, summary_of, write_summary
+from fmfl_flower.ledger.store import Store, holds_run
+from fmfl_flower.ledger.summary import SUMMARY_FILE, Summary, summary_of, write_summary
 from fmfl_flower.ledger.writer import Writer
 
 
@@ -43,7 +44,10 @@ class Ledger:
                 self._key = Ed25519PrivateKey.generate()
             else:
                 held.callback(_claim(self.folder).release)
-                self._store = held.enter_context(closing(Store(self.folder, create=True)))
+                if not holds_run(self.folder):
+                    _require_fresh_start(self.folder, resume=resume)
+                self._store = Store(self.folder, create=True)
+                held.callback(self._store.close)
                 if not resume and not self._store.is_blank():
                     raise FmflError(
                         f"{self.folder} already holds a run. Resume it, or choose another folder."
@@ -58,6 +62,17 @@ class Ledger:
         self.secret = hmac.digest(
             self._key.private_bytes_raw(), message("secret", self.run_id), "sha256"
         )
+
+    @property
+    def opening(self) -> Opening | None:
+        """The terms and settings on record, or None before the run has begun."""
+        accounts = self._writer.accounts
+        return accounts.opening if accounts.entries else None
+
+    @property
+    def closing(self) -> Closing | None:
+        """How the run ended, if no round has been held since."""
+        return self._writer.accounts.closing
 
     def begin(self, opening: Opening, start: bytes) -> None:
         """Put the terms on record, or on resuming check that they are the ones on record."""
@@ -75,8 +90,10 @@ class Ledger:
         ]
         if differences:
             raise FmflError(f"Cannot resume the run in {self.folder}: {'; '.join(differences)}.")
+        # Settings that the record lacked go on it now, so that they bind any later resume.
+        enrolments = recorded.enrolments | opening.enrolments
         amended = recorded.model_copy(
-            update={"enrolments": recorded.enrolments | opening.enrolments}
+            update={"enrolments": enrolments, "settings": opening.settings}
         )
         if accounts.rounds == 0 and opening.start_hash != recorded.start_hash:
             # No round rests on the old starting model, and the run will use the new one.
@@ -136,6 +153,16 @@ class Ledger:
         stored = self._store.checkpoint()
         self._writer.accounts.check_checkpoint(stored)
         return stored
+
+
+def _require_fresh_start(folder: Path, *, resume: bool) -> None:
+    earlier = folder / summary.FILE_NAME
+    SUMMARY_FILE.require_replaceable(earlier)
+    if resume and earlier.exists():
+        raise FmflError(
+            f"Cannot resume the run in {folder}: its ledger is missing or empty, so every silo "
+            "would pay again. Put the ledger back, or choose another folder."
+        )
 
 
 def _claim(folder: Path) -> FileLock:

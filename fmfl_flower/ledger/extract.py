@@ -11,16 +11,24 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.ledger.accounts import Account, silo_records
 from fmfl_flower.ledger.chain import BrokenBooks, require_pinned
+from fmfl_flower.ledger.files import FileKind
 from fmfl_flower.ledger.keys import message, operator_key, sign, signature_holds
 from fmfl_flower.ledger.reading import Reading
 from fmfl_flower.ledger.receipts import Receipt, ReceiptBox, agreement, receipt_holds
-from fmfl_flower.ledger.records import Adjustment, Line, Opening
-from fmfl_flower.ledger.rules import Breach, SiloRules, pricing_of
+from fmfl_flower.ledger.records import Adjustment, Event, Line, Offer, Opening
+from fmfl_flower.ledger.rules.breach import Breach
+from fmfl_flower.ledger.rules.quotes import agreed_costs
+from fmfl_flower.ledger.rules.silo import Rulebook, SiloRules
 from fmfl_flower.ledger.writer import require_signer
 from fmfl_flower.mechanism.protocol import Mechanism
 
 RECORD: TypeAdapter[Line | Adjustment] = TypeAdapter(Line | Adjustment)
 LARGEST_EXTRACT = 2**30
+COST_SPREAD = "cost_spread"  # the highest agreed cost over the lowest
+WIDEST_SPREAD = 1e12  # a wider one bounds nothing
+EXTRACT_FILE = FileKind(
+    "an extract", rb'{\s*"format": \d+,\s*"run": "\w+",\s*"silo": [^\n]*\s*"operator_key":'
+)
 
 
 class Item(Frozen):
@@ -47,7 +55,7 @@ class Extract(Frozen):
     run: str
     silo: str
     operator_key: str
-    opening: Opening  # without the settings or anyone's enrolment
+    opening: Opening  # with no enrolments, and no settings but COST_SPREAD
     items: tuple[Item, ...]
     signature: str = ""
 
@@ -66,6 +74,7 @@ class Agreement:
     purchases: int
     unconfirmed: int  # records after the last receipt, which only the money rules vouch for
     prices_recomputed: bool
+    on_trust: list[str]  # what rests on the operator's word alone
 
 
 def make_extract(folder: str | Path, silo: str) -> Extract:
@@ -85,11 +94,13 @@ def make_extract(folder: str | Path, silo: str) -> Extract:
         if record.silo == silo
     ]
     accounts.known(silo)
+    costs = agreed_costs(accounts.silos, accounts.opening.enrolments)
+    shown = {COST_SPREAD: max(costs.values()) / min(costs.values())} if costs else {}
     extract = Extract(
         run=reading.head.run,
         silo=silo,
         operator_key=reading.head.operator_key,
-        opening=accounts.opening.model_copy(update={"enrolments": {}, "settings": {}}),
+        opening=accounts.opening.model_copy(update={"enrolments": {}, "settings": shown}),
         items=tuple(items),
     )
     return extract.model_copy(update={"signature": sign(key, extract.signed)})
@@ -129,15 +140,20 @@ def check_extract(
     accepted = {
         agreement(run=kept.run, silo=kept.silo, offer=kept.offer)
         for kept in box.acceptances()
-        if kept.run == run
+        if (kept.run, kept.silo) == (run, silo)
     }
     if not receipts and not accepted:
+        for other in (receipt for receipt in box.receipts() if receipt.run == run):
+            raise BrokenBooks(f"The extract is for {silo!r}, not for {other.silo!r}.")
         raise BrokenBooks(f"{box.folder} holds no receipt or acceptance from the run {run!r}.")
 
-    pricing = pricing_of(extract.opening, mechanism)
-    rules = SiloRules(pricing, observe=extract.opening.observe)
+    rulebook = Rulebook(extract.opening, mechanism)
+    spread = extract.opening.settings.get(COST_SPREAD)
+    if isinstance(spread, float) and 1 <= spread <= WIDEST_SPREAD:
+        rulebook.quotes.cost_spread = spread
+    rules = SiloRules(rulebook)
     account = Account.opened(run=run, silo=silo, opening=extract.opening)
-    matched = purchases = unconfirmed = 0
+    matched = unconfirmed = 0
     for item in extract.items:
         record = item.record
         try:
@@ -152,10 +168,12 @@ def check_extract(
                 if not _agrees(receipt, account):
                     raise Breach("holds a receipt for another history: it was rewritten by here")
                 matched, unconfirmed = matched + 1, 0
-            if bought := rules.check(record, item.round):
-                if agreement(run=run, silo=silo, offer=bought) not in accepted:
-                    raise Breach("is charged under an offer that it never accepted")
-                purchases += 1
+            bought = rules.check(record, item.round)
+            if bought and agreement(run=run, silo=silo, offer=bought) not in accepted:
+                raise Breach("is charged under an offer that it never accepted")
+            signed = _signed_offer(record)
+            if signed and agreement(run=run, silo=silo, offer=signed) not in accepted:
+                raise Breach("is said to have signed an offer that it never accepted")
         except Breach as breach:
             place = f"Entry {item.entry} (round {item.round})"
             raise BrokenBooks(f"{place}: silo {silo!r} {breach}.") from breach
@@ -165,7 +183,36 @@ def check_extract(
             "receipt for it. Either history was cut short, or the extract is older than the "
             "receipt: ask for a new one."
         )
-    return Agreement(account, matched, purchases, unconfirmed, pricing is not None)
+    on_trust = rulebook.on_trust([rules])
+    if disputed := _contradicted_rounds(extract, box):
+        on_trust.append(
+            f"the fee for round {', '.join(map(str, disputed))}, where your own notes say that you "
+            "were there or accepted: only a restart of the server explains that"
+        )
+    if of_others := rulebook.quotes.of_others:
+        on_trust.append(f"{of_others}, which `fmfl verify` checks on the whole ledger")
+    recomputed = rulebook.mechanism is not None
+    return Agreement(account, matched, rules.purchases, unconfirmed, recomputed, on_trust)
+
+
+def _contradicted_rounds(extract: Extract, box: ReceiptBox) -> list[int]:
+    """Return the rounds billed as declined or absent in spite of an acceptance in the box."""
+    ours = (extract.run, extract.silo)
+    accepted = {kept.offer.round for kept in box.acceptances() if (kept.run, kept.silo) == ours}
+    # An offer is answered in the round before its own.
+    ahead = {Event.DECLINED: 0, Event.ABSENT: 1}
+    return [
+        item.round
+        for item in extract.items
+        if isinstance(line := item.record, Line) and line.missed_fee and line.event in ahead
+        if item.round + ahead[line.event] in accepted
+    ]
+
+
+def _signed_offer(record: Line | Adjustment) -> Offer | None:
+    if isinstance(record, Line) and record.answer and record.answer.signature:
+        return record.accepted
+    return None
 
 
 def _require_signature(extract: Extract) -> None:
@@ -176,10 +223,10 @@ def _require_signature(extract: Extract) -> None:
 def _receipts_by_entry(extract: Extract, box: ReceiptBox) -> dict[int, list[Receipt]]:
     receipts: dict[int, list[Receipt]] = defaultdict(list)
     for receipt in box.receipts():
-        if receipt.run != extract.run or receipt in receipts[receipt.entry]:
+        # A node that came back under another name has receipts for two accounts.
+        ours = (receipt.run, receipt.silo) == (extract.run, extract.silo)
+        if not ours or receipt in receipts[receipt.entry]:
             continue
-        if receipt.silo != extract.silo:
-            raise BrokenBooks(f"The extract is for {extract.silo!r}, not for {receipt.silo!r}.")
         if not receipt_holds(receipt, extract.operator_key):
             raise BrokenBooks(
                 f"The receipt for entry {receipt.entry} and the extract were not signed by the "

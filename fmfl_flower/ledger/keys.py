@@ -12,6 +12,7 @@ from nacl.exceptions import BadSignatureError
 from nacl.signing import VerifyKey
 
 from fmfl_flower.errors import FmflError
+from fmfl_flower.ledger.files import flush_to_disk
 
 CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
@@ -39,8 +40,7 @@ def _create_key(path: Path) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with NamedTemporaryFile(dir=path.parent) as draft:
         draft.write(pem)
-        draft.flush()
-        os.fsync(draft.fileno())
+        flush_to_disk(draft)
         # A link appears whole and replaces nothing, so racing processes end up with one key.
         with suppress(FileExistsError):
             os.link(draft.name, path)
@@ -53,6 +53,14 @@ def operator_key_path() -> Path:
 def operator_key() -> Ed25519PrivateKey:
     """Return the key that signs this operator's ledgers. It lives outside every run's folder."""
     return load_or_create_key(operator_key_path())
+
+
+def local_operator() -> str | None:
+    """Return the public half of this machine's operator key, if it has one that can be read."""
+    with suppress(FmflError, OSError):
+        if operator_key_path().exists():
+            return public_hex(operator_key())
+    return None
 
 
 def public_hex(key: Ed25519PrivateKey) -> str:

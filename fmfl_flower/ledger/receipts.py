@@ -1,6 +1,5 @@
 """What each side signs for the other: the silo its acceptances, the operator its receipts."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from pydantic import ValidationError
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.ledger.accounts import Account
 from fmfl_flower.ledger.chain import FORMAT
+from fmfl_flower.ledger.files import flush_to_disk
 from fmfl_flower.ledger.keys import message, sign, signature_holds
 from fmfl_flower.ledger.records import Line, Offer
 
@@ -107,8 +107,7 @@ class ReceiptBox:
         with (self.folder / name).open("ab") as file:
             # The newline comes first, so that a write cut short cannot spoil the next record.
             file.write(b"\n" + record.model_dump_json().encode())
-            file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file)
 
     def _read(self, name: str, kind: type[Kept]) -> Iterator[Kept]:
         with suppress(FileNotFoundError), (self.folder / name).open("rb") as file:

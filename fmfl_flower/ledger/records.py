@@ -25,6 +25,14 @@ class Event(StrEnum):
     BARRED = "barred"  # the mechanism kept it out
     IDLE = "idle"  # not chosen, through no fault of its own
 
+    @property
+    def sends_start(self) -> bool:
+        return self in (Event.FIRST_CONTACT, Event.AUDITED)
+
+    @property
+    def misses_round(self) -> bool:
+        return self in (Event.DECLINED, Event.ABSENT, Event.BARRED)
+
 
 class Reply(StrEnum):
     """What became of the training that a silo was asked for."""
@@ -34,6 +42,10 @@ class Reply(StrEnum):
     MALFORMED = "malformed"
     MEASURED = "measured"  # sound, but not aggregated: an audit, or withheld
     AGGREGATED = "aggregated"
+
+    @property
+    def is_sound(self) -> bool:
+        return self in (Reply.MEASURED, Reply.AGGREGATED)
 
 
 class Enrolment(Frozen):
@@ -117,6 +129,10 @@ class Line(Frozen):
     offer: Offer | None = None  # for the next round
     answer: Answer | None = None
 
+    @property
+    def accepted(self) -> Offer | None:
+        return self.offer if self.answer and self.answer.accept else None
+
 
 class Round(Frozen):
     kind: Literal["round"] = "round"
@@ -143,7 +159,8 @@ class Closing(Frozen):
 
     kind: Literal["closing"] = "closing"
     stopped_because: str
-    delivered_to: tuple[str, ...] = ()  # the silos entitled to the final model
+    delivered_to: tuple[str, ...] = ()  # the silos that got the final model
+    undelivered: tuple[str, ...] = ()  # those that are due it, and could not be given it
 
 
 Entry = Opening | Round | Adjustment | Closing

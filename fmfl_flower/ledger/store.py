@@ -42,6 +42,7 @@ class Store:
             )
             # A receipt must not outlive its entry, even if the power fails just after a commit.
             self._db.execute("PRAGMA synchronous = EXTRA")
+            self._db.execute("PRAGMA fullfsync = ON")  # or macOS leaves it in the drive's cache
 
     def close(self) -> None:
         self._db.close()
@@ -165,3 +166,11 @@ class Store:
         found = self._db.execute("SELECT name, sql FROM sqlite_master").fetchall()
         for name, _ in sorted(set(found) ^ SCHEMA.items(), key=str):
             raise BrokenBooks(f"The table {name} was added, removed or redefined.")
+
+
+def holds_run(folder: Path) -> bool:
+    """Say whether the folder has a ledger to which anything was ever committed."""
+    if not (folder / FILE_NAME).is_file():
+        return False
+    with closing(Store(folder)) as store:
+        return not store.is_blank()

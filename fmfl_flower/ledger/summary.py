@@ -6,12 +6,13 @@ from pathlib import Path
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.ledger.accounts import Accounts
 from fmfl_flower.ledger.chain import FORMAT
-from fmfl_flower.ledger.files import replace_file
+from fmfl_flower.ledger.files import FileKind, replace_file
 from fmfl_flower.ledger.reading import read_accounts
 from fmfl_flower.ledger.records import Status
 from fmfl_flower.mechanism.terms import to_major
 
 FILE_NAME = "summary.json"
+SUMMARY_FILE = FileKind("a run's summary", rb'{\s*"format": \d+,\s*"run": "\w+",\s*"entries":')
 
 
 class SiloSummary(Frozen):

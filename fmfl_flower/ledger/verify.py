@@ -14,10 +14,12 @@ from fmfl_flower.ledger import summary
 from fmfl_flower.ledger.accounts import Accounts
 from fmfl_flower.ledger.chain import BrokenBooks, Head, Row, require_pinned
 from fmfl_flower.ledger.differences import differences, incompatibilities
+from fmfl_flower.ledger.keys import local_operator
 from fmfl_flower.ledger.reading import Reading
 from fmfl_flower.ledger.receipts import acceptance_holds
-from fmfl_flower.ledger.records import Adjustment, Line, Offer, Opening, Round
-from fmfl_flower.ledger.rules import Breach, SiloRules, pricing_of
+from fmfl_flower.ledger.records import Adjustment, Closing, Line, Offer, Opening, Reply, Round
+from fmfl_flower.ledger.rules.breach import Breach, money
+from fmfl_flower.ledger.rules.silo import Rulebook, SiloRules
 from fmfl_flower.mechanism.protocol import Mechanism
 
 THREADS = min(os.cpu_count() or 1, 8)
@@ -34,6 +36,8 @@ class Verification:
     # Offers by their answer: "signed", "unsigned" (as by a standing order) or "not accepted".
     offers: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    signer_known: bool = False  # the key was pinned, or is this machine's own
+    unconfirmed: list[str] = field(default_factory=list)  # what rests on the signer's word alone
 
 
 def verify(
@@ -49,6 +53,7 @@ def verify(
     reading = Reading(folder, check_checkpoint=True)
     require_pinned(reading.head.operator_key, operator_key)
     found = Verification(reading.head, reading.accounts)
+    found.signer_known = operator_key is not None or local_operator() == found.head.operator_key
     summed_up = None
     with ThreadPoolExecutor(THREADS) as threads:
         auditor = _Auditor(found, mechanism, threads)
@@ -56,6 +61,7 @@ def verify(
             auditor.check(row)
             if claimed and claimed.get("entries") == row.number + 1:
                 summed_up = summary.summary_of(found.accounts)
+    found.unconfirmed = auditor.unconfirmed()
     if claimed is not None:
         _compare_summary(claimed, summed_up, found)
     return found
@@ -65,12 +71,26 @@ class _Auditor:
     """Holds each entry, in order, to the rules."""
 
     _opening: Opening
+    _rulebook: Rulebook
     _rules: dict[str, SiloRules]
 
     def __init__(
         self, found: Verification, custom: type[Mechanism] | None, threads: ThreadPoolExecutor
     ) -> None:
         self._found, self._custom, self._threads = found, custom, threads
+        self._members: set[str] = set()  # the silos that have had a line
+
+    def unconfirmed(self) -> list[str]:
+        found = self._found
+        doubts = self._rulebook.on_trust(self._rules.values())
+        if found.offers["signed"]:
+            doubts.append(
+                "that the keys which signed acceptances are the silos' own: only the books say so, "
+                "until each silo runs `fmfl check`"
+            )
+        if found.offers["unsigned"]:
+            doubts.append("that the silos gave the acceptances which are unsigned")
+        return doubts
 
     def check(self, row: Row) -> None:
         entry = row.entry
@@ -83,15 +103,19 @@ class _Auditor:
                 case Round():
                     self._check_round(entry)
                 case Adjustment():
+                    if entry.silo not in self._members | self._opening.enrolments.keys():
+                        raise Breach(f"its {entry.kind} is for {entry.silo!r}, which is no member")
                     self._check_records([entry])
+                case Closing():
+                    self._check_closing(entry)
         except Breach as breach:
             which = f" (round {entry.round})" if isinstance(entry, Round) else ""
             raise BrokenBooks(f"Entry {row.number}{which}: {breach}.") from breach
 
     def _open(self, opening: Opening) -> None:
-        pricing = pricing_of(opening, self._custom)
-        self._found.prices_recomputed = pricing is not None
-        self._rules = defaultdict(lambda: SiloRules(pricing, observe=opening.observe))
+        self._rulebook = Rulebook(opening, self._custom)
+        self._found.prices_recomputed = self._rulebook.mechanism is not None
+        self._rules = defaultdict(lambda: SiloRules(self._rulebook))
         self._opening = opening
 
     def _check_amendment(self, opening: Opening) -> None:
@@ -105,16 +129,39 @@ class _Auditor:
 
     def _check_round(self, entry: Round) -> None:
         lines, found = entry.lines, self._found
-        if len({line.silo for line in lines}) < len(lines):
+        quotes, enrolments = self._rulebook.quotes, self._opening.enrolments
+        silos = {line.silo for line in lines}
+        if len(silos) < len(lines):
             raise Breach("a silo has two lines")
+        if dropped := self._members - silos:
+            raise Breach(f"silo {min(dropped)!r} has no line")
+        self._members = silos
         posted = sum(p.amount for line in lines for p in line.postings if not p.held)
         if entry.revenue != posted:
             raise Breach(f"its revenue is {entry.revenue} minor units, and its postings {posted}")
+        self._check_cost(entry)
+        quotes.open_round(entry, enrolments)
         # Signatures take most of the time, and are checked outside the interpreter's lock.
         size = max(SMALLEST_SHARE, math.ceil(len(lines) / THREADS))
         shares = [lines[at : at + size] for at in range(0, len(lines), size)]
         for counts in self._threads.map(self._check_records, shares):
             found.offers += counts
+        quotes.check_round(entry, enrolments)
+
+    def _check_cost(self, entry: Round) -> None:
+        moved = any(line.reply is Reply.AGGREGATED for line in entry.lines)
+        free = self._opening.terms.get("xi") == 0 or (self._rulebook.charging and not moved)
+        if entry.cost < 0 or (entry.cost and free):
+            raise Breach(f"its cost of {money(entry.cost)} is not ξ times the model's change")
+
+    def _check_closing(self, entry: Closing) -> None:
+        listed = Counter((*entry.delivered_to, *entry.undelivered))
+        for silo in sorted({*listed, *self._members}):
+            due = self._rules[silo].due_final_model
+            if listed[silo] > (due is not False):
+                raise Breach(f"silo {silo!r} is listed for a final model that it is not due")
+            if due and self._rulebook.charging and not listed[silo]:
+                raise Breach(f"silo {silo!r} is paid up, and is not listed for the final model")
 
     def _check_records(self, records: Sequence[Line | Adjustment]) -> Counter[str]:
         counts = Counter[str]()

@@ -159,6 +159,8 @@ def _payments(silo: SiloHistory, history: History) -> Iterator[str]:
             f"Its last offer, for round {offer.round}, was {money(offer.price + offer.on_delivery)}"
         )
         yield sentence(f"{what}: {offer.reason}" if offer.reason else what)
-    if closing:
+    if closing and silo.name in closing.undelivered:
+        yield "It is entitled to the final model, which could not be delivered to it."
+    elif closing:
         entitled = silo.name in closing.delivered_to
         yield f"It is {'' if entitled else 'not '}entitled to the final model."

@@ -7,10 +7,16 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fmfl_flower.ledger.files import replace_file
+from fmfl_flower.ledger.files import FileKind
 from fmfl_flower.ledger.records import Status
 from fmfl_flower.report import narrative, wording
 from fmfl_flower.report.history import Cell, History
+
+BEFORE_TITLE = rb"<!doctype html>.{,400}content=\"default-src 'none'; img-src data:[^<]*<title>"
+PAGES = {
+    "report.html": FileKind("a run's report", BEFORE_TITLE + rb"[^<]*: federation report<"),
+    "comparison.html": FileKind("a comparison", BEFORE_TITLE + rb"Comparison of [\d,]+ runs?<"),
+}
 
 
 def write_report(folder: str | Path) -> Path:
@@ -57,7 +63,8 @@ def _write(path: Path, template: str, **facts: Any) -> Path:
         lstrip_blocks=True,
     )
     page = templates.get_template(template)
-    replace_file(path, page.render(charts=charts, narrative=narrative, wording=wording, **facts))
+    text = page.render(charts=charts, narrative=narrative, wording=wording, **facts)
+    PAGES[template].write(path, text)
     return path
 
 

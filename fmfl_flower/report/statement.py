@@ -11,10 +11,12 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.accounts import silo_records
 from fmfl_flower.ledger.chain import digest
 from fmfl_flower.ledger.extract import read_extract
+from fmfl_flower.ledger.files import FileKind
 from fmfl_flower.ledger.reading import Reading
 from fmfl_flower.ledger.records import Adjustment, Event, Line, Offer, Opening
 from fmfl_flower.report.wording import counted, exact, inert
 
+STATEMENT_FILE = FileKind("a statement", '\ufeff"silo","currency","round","written",'.encode())
 AMOUNTS = ("price", "catch_up", "on_delivery", "credit", "paid", "total_paid", "held")
 
 

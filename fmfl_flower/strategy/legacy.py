@@ -1,12 +1,13 @@
 """The face for Flower's legacy API: `configure_fit` and `aggregate_fit`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 from flwr.common import (
+    Code,
     EvaluateIns,
     EvaluateRes,
     FitIns,
@@ -96,6 +97,7 @@ class LegacyIncentiveStrategy(Strategy):
             server_round,
             model,
             connected=self._proxies.keys(),
+            unnamed={name for cid, name in self._names.items() if name == cid},
             chosen={name: {CONFIG: dict(ins.config)} for name, ins in chosen.items()},
         )
         dispatches = self._round.dispatches
@@ -163,7 +165,11 @@ class LegacyIncentiveStrategy(Strategy):
         if caught_up and self.federation.is_last(server_round) and not self._finished:
             self._note_clients(list(client_manager.all().values()))
             pattern = instructions[0][1] if instructions else None
-            self._finish(pattern, evaluators={proxy.cid for proxy, _ in allowed})
+            self._finished = True
+            # Flower sends the last evaluation after this returns, and it carries the final model.
+            evaluators = {self._names.get(proxy.cid, "") for proxy, _ in allowed}
+            with self.federation.ledger:
+                self.federation.finish(evaluators | self._deliver(pattern, evaluators))
         return allowed
 
     def aggregate_evaluate(
@@ -195,22 +201,26 @@ class LegacyIncentiveStrategy(Strategy):
         self._names = {p.cid: names.get(getattr(p, "node_id", -1), p.cid) for p in proxies}
         self._proxies = {self._names[proxy.cid]: proxy for proxy in proxies}
 
-    def _finish(self, pattern: EvaluateIns | None, *, evaluators: set[str]) -> None:
-        self._finished = True
-        with self.federation.ledger:
-            notices = self.federation.finish()
+    def _deliver(self, pattern: EvaluateIns | None, evaluators: set[str]) -> set[str]:
+        """Send the closing messages, and return the silos that answered."""
+        notices = self.federation.last_notices()
         final = _parameters(self.federation.model)
-        # A delivery that fails changes nothing in the books, so the outcomes are not read.
+        calls: dict[str, Future[Any]] = {}
         with ThreadPoolExecutor() as pool:
             for name in notices.keys() & self._proxies.keys():
                 proxy, notice = self._proxies[name], notices[name]
                 entitled = notice.cargo is Cargo.FINAL
                 if self.federation.accounts[name].answers_offers:
                     ins = _fit_ins(FitIns(final, {}) if entitled else None, Dispatch(notice))
-                    pool.submit(proxy.fit, ins, DELIVERY_TIMEOUT, notice.round)
-                elif entitled and pattern and proxy.cid not in evaluators:
-                    handover = EvaluateIns(final, pattern.config)
-                    pool.submit(proxy.evaluate, handover, DELIVERY_TIMEOUT, notice.round)
+                    calls[name] = pool.submit(proxy.fit, ins, DELIVERY_TIMEOUT, notice.round)
+                elif entitled and pattern and name not in evaluators:
+                    model = EvaluateIns(final, pattern.config)
+                    calls[name] = pool.submit(proxy.evaluate, model, DELIVERY_TIMEOUT, notice.round)
+        return {
+            name
+            for name, call in calls.items()
+            if call.exception() is None and call.result().status.code is Code.OK
+        }
 
 
 def _encoded(parameters: Parameters) -> dict[str, bytes]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app.constants import DEFAULT_TTL
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
@@ -31,6 +32,8 @@ from fmfl_flower.strategy.inner import (
     noise_scaled_to,
     registered_names,
 )
+
+SENDING_SECONDS = 600  # a message's life starts when it is made, and the timeout once it is sent
 
 
 class IncentiveStrategy(Strategy):
@@ -66,7 +69,8 @@ class IncentiveStrategy(Strategy):
         self._round: OpenRound | None = None
         self._train_type: str = MessageType.TRAIN
         self._evaluation: Message | None = None  # one of the latest round's, as a pattern
-        self._evaluators: set[int] = set()
+        self._evaluated: set[str] = set()  # the silos that have shown they hold the latest model
+        self._timeout: float | None = None
 
     def start(
         self,
@@ -85,7 +89,7 @@ class IncentiveStrategy(Strategy):
             ran = self._round is not None or number == self.federation.memory.completed == 0
             return evaluate_fn(number, arrays) if evaluate_fn and ran else None
 
-        self.federation.planned_rounds = num_rounds
+        self.federation.planned_rounds, self._timeout = num_rounds, timeout
         with self.federation.ledger:
             self._begin(initial_arrays)
             configs = train_config, evaluate_config
@@ -108,6 +112,7 @@ class IncentiveStrategy(Strategy):
         self._round = None
         if not self.federation.runs(server_round):
             return []
+        self._evaluated = set()
         messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
         nodes = self._connected(grid, also=[m.metadata.dst_node_id for m in messages])
         chosen = {self._names[message.metadata.dst_node_id]: message for message in messages}
@@ -116,10 +121,11 @@ class IncentiveStrategy(Strategy):
             server_round,
             to_model(encoded_arrays(arrays)),
             connected=nodes.keys(),
+            unnamed={name for name, node in nodes.items() if name == str(node)},
             chosen={name: configs_of(message.content) for name, message in chosen.items()},
         )
         if self.federation.setup.observe:
-            return messages
+            return self._lasting(messages)
         if messages:
             self._train_type = messages[0].metadata.message_type
         outgoing = []
@@ -130,7 +136,7 @@ class IncentiveStrategy(Strategy):
             else:
                 chosen[name].content = outgoing_content(chosen[name].content, dispatch)
                 outgoing.append(chosen[name])
-        return outgoing
+        return self._lasting(outgoing)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -166,14 +172,15 @@ class IncentiveStrategy(Strategy):
         self._evaluation = next(iter(messages), None)
         may_evaluate = self._round.may_evaluate
         allowed = [m for m in messages if may_evaluate(self._names.get(m.metadata.dst_node_id, ""))]
-        self._evaluators = {message.metadata.dst_node_id for message in allowed}
-        return allowed
+        return self._lasting(allowed)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         if self._round is None:
             return None
+        replies = list(replies)
+        self._evaluated = self._senders(replies)
         if self.federation.setup.observe:
             return self.strategy.aggregate_evaluate(server_round, replies)
         inbox = Inbox(replies, self._names, self._weight_key, with_arrays=False)
@@ -181,9 +188,14 @@ class IncentiveStrategy(Strategy):
         return self.strategy.aggregate_evaluate(server_round, inbox.tidy(sound)) if sound else None
 
     def finish(self, grid: Grid, timeout: float = 3600) -> None:
-        """Close the run and deliver the final model. `start` calls this; so must a custom loop."""
-        notices = self.federation.finish()
-        self.federation.ledger.close()
+        """Deliver the final model and close the run. `start` calls this; so must a custom loop."""
+        self._timeout = timeout
+        with self.federation.ledger:
+            self.federation.finish(self._deliver(grid))
+
+    def _deliver(self, grid: Grid) -> set[str]:
+        """Send the closing messages, and return the silos that answered them or the evaluation."""
+        notices = self.federation.last_notices()
         final, messages = to_record(self.federation.model), []
         for name, node in self._connected(grid).items():
             if (notice := notices.get(name)) is None:
@@ -193,12 +205,28 @@ class IncentiveStrategy(Strategy):
                 content = notice_content(notice)
                 content = RecordDict({"arrays": final, **content}) if entitled else content
                 messages.append(Message(content, node, self._train_type))
-            elif entitled and self._evaluation and node not in self._evaluators:
+            elif entitled and self._evaluation and name not in self._evaluated:
                 # An unmodified client can be handed a model only by asking it to evaluate one.
                 content = with_model(self._evaluation.content, self.federation.model)
                 messages.append(Message(content, node, self._evaluation.metadata.message_type))
-        if messages:
-            list(grid.send_and_receive(messages, timeout=timeout))
+        if not messages:
+            return self._evaluated
+        replies = grid.send_and_receive(self._lasting(messages), timeout=self._timeout)
+        return self._evaluated | self._senders(replies)
+
+    def _senders(self, replies: Iterable[Message]) -> set[str]:
+        nodes = {reply.metadata.src_node_id for reply in replies if reply.has_content()}
+        return {name for node, name in self._names.items() if node in nodes}
+
+    def _lasting(self, messages: list[Message]) -> list[Message]:
+        """Keep messages alive for as long as replies are awaited, unless they have their own TTL.
+
+        Flower drops a message, and its reply, 12 hours after it was made, whatever the timeout.
+        """
+        for message in messages:
+            if self._timeout and message.metadata.ttl == DEFAULT_TTL:
+                message.metadata.ttl = max(DEFAULT_TTL, self._timeout + SENDING_SECONDS)
+        return messages
 
     def _begin(self, arrays: ArrayRecord) -> None:
         if not self.federation.begun:

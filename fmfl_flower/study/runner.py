@@ -13,6 +13,7 @@ from fmfl_flower.app.server import load_trainer
 from fmfl_flower.errors import FmflError
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.ledger.files import replace_file
+from fmfl_flower.ledger.store import holds_run
 from fmfl_flower.reputation import ReputationSettings
 from fmfl_flower.reputation.records import History
 from fmfl_flower.simulation.local import run_local
@@ -104,7 +105,7 @@ def _run_trial(trial: Trial, folder: Path, workshop: Workshop) -> None:
             run_local(
                 settings,
                 folder / f"task-{task}",
-                resume=resumable,
+                resume=holds_run(folder / f"task-{task}"),
                 corpus=corpus,
                 trainer=trainer,
                 artefacts=not procedure.linear_head,

@@ -278,3 +278,21 @@ def test_memory_does_not_grow_with_the_rounds():
             used[number] = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert used[1000] - used[200] < 20_000
+
+
+def test_a_setting_that_the_record_lacks_is_added_and_then_binds(tmp_path):
+    old = {"model": {"rank": 8}, "cheaters": {}}
+    new = {"model": {"rank": 8, "revision": "a"}, "cheaters": {}, "libraries": {"torch": "2"}}
+    write(tmp_path, TWO_ROUNDS, settings=old)
+
+    def resume(**changes):
+        with Ledger(tmp_path, resume=True) as ledger:
+            ledger.begin(opening(settings=new | changes), START)
+
+    with pytest.raises(FmflError, match=r"cheaters\.noise was None"):
+        resume(cheaters={"noise": 0.5})
+    resume()
+    resume(libraries={"torch": "3"})
+    with pytest.raises(FmflError, match=r"model\.revision was 'a' and is now 'b'"):
+        resume(model={"rank": 8, "revision": "b"})
+    assert verify(tmp_path).accounts.opening.settings["libraries"] == {"torch": "3"}

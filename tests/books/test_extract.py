@@ -64,7 +64,7 @@ def test_missed_receipts_and_a_write_cut_short_do_no_harm(run, box_of):
 def test_rewritten_history_is_exposed_even_if_the_line_was_another_silos(
     run, box_of, tmp_path, victim, wanted
 ):
-    forged = forge(run, tmp_path / "forged", editing(victim, 4, lambda _: {"contribution": -9.0}))
+    forged = forge(run, tmp_path / "forged", editing(victim, 4, lambda _: {"reason": "rewritten"}))
     with pytest.raises(BrokenBooks, match="holds a receipt for another history"):
         check_extract(make_extract(forged, "elm"), keep_receipts(box_of("elm"), wanted))
 

@@ -77,7 +77,7 @@ def postings(*posted):
         (1, {"offer": offer(2, figures={})}, "give no price"),
         (1, {"offer": offer(3)}, "offer for round 3"),
         (1, postings(("price", 1, 200)), "no accepted offer supports"),
-        (1, {"missed_fee": 140}, "more rounds than have been run"),
+        (1, {"missed_fee": 140}, "no missed round explains"),
         (2, postings(("price", 2, 201), ("on delivery", 2, -30)), "posting of 2.01"),
         (2, postings(*[("price", 2, 200)] * 2, ("on delivery", 2, -30)), "posting of 2.00"),
         (2, postings(("price", 2, 200)), r"lacks a posting of -0.30 \(on delivery"),
@@ -102,10 +102,10 @@ def test_each_broken_rule_names_its_entry_and_silo(tmp_path, number, change, com
         verify(books(tmp_path, lines), mechanism=Tariff)
 
 
-def test_a_held_charge_must_fall_due_before_the_next_model(tmp_path):
+def test_a_held_charge_falls_due_when_the_silo_is_heard_from(tmp_path):
     lines = story()
     lines[4] = lines[4].model_copy(update=postings())
-    with pytest.raises(BrokenBooks, match=r"Entry 6 .* lacks a posting of 2.00 \(price, round 3"):
+    with pytest.raises(BrokenBooks, match=r"Entry 4 .* lacks a posting of 2.00 \(price, round 3"):
         verify(books(tmp_path, lines), mechanism=Tariff)
 
 
