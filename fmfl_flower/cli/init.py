@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from fmfl_flower.errors import FmflError
+from fmfl_flower.terminal import printable
 
 commands = typer.Typer()
 
@@ -28,17 +29,16 @@ def init(
     from fmfl_flower.settings.sources import anchored, merged, parse_overrides, validated
     from fmfl_flower.settings.template import commented_toml
     from fmfl_flower.simulation.cohort import assemble
+    from fmfl_flower.training.corpus import load_corpus
 
     file = out if out.suffix == ".toml" else out / "fmfl.toml"
     if file.exists():
         raise FmflError(f"{file} exists already. Choose another with --out")
     given = merged({"data": _sources(data or [])}, parse_overrides(overrides or ()))
     settings = validated(anchored(given, Path.cwd()))
-    cohort = assemble(settings)
-    task = cohort.corpus.task
-    found = f"{cohort}, for {task.kind}" + (f" in {len(task.classes)} classes" * bool(task.classes))
-    if columns := cohort.corpus.columns:
-        found += f".\nThe model learns {', or '.join(columns)}"
+    corpus = load_corpus(settings.data)
+    typer.echo(corpus.inventory)
+    typer.echo(assemble(settings, corpus).shares)
 
     # Paths are written from the file's folder, so that the project can be moved as a whole.
     def relative(path: Path) -> str:
@@ -46,18 +46,20 @@ def init(
 
     typed = _only(settings.model_dump(mode="json"), given)
     command = f"fmfl run {shlex.quote(str(file))}"
-    heading = f"{found}.\nRemove the # before a setting to change it, then: fmfl run {file.name}"
+    heading = f"Remove the # before a setting to change it, then: fmfl run {printable(file.name)}"
     file.parent.mkdir(parents=True, exist_ok=True)
     text = commented_toml(anchored(typed, Path.cwd(), written=relative), heading=heading)
     file.write_text(text, encoding="utf-8")
-    typer.echo(f"{found}.\nWrote {file}. Next: {command}")
+    typer.echo(printable(f"Wrote {file}. Next: {command}"))
 
 
 def _sources(paths: list[str]) -> dict[str, Any]:
     if len(paths) < 2:
         return {"path": paths[0]} if paths else {}
     # north.csv and south.csv are named by their files; north/data.csv and south/data.csv by folder.
-    for name_of in (lambda path: path.stem, lambda path: path.parent.name):
+    from fmfl_flower.training.tables import stem_of
+
+    for name_of in (stem_of, lambda path: path.parent.name):
         silos = {name_of(Path(path).absolute()): path for path in paths}
         if len(silos) == len(paths):
             return {"silos": silos}

@@ -45,7 +45,7 @@ def load_settings(source: str | Path | None = None, overrides: Sequence[str] = (
 
     A file's relative paths start from its folder; an override's, from the working folder.
     Overrides that name any cheaters replace the source's whole mix. A preset's cheaters are for
-    simulated silos only: they are not planted among those that the user's data names.
+    its own data only: they are not planted in the user's.
     """
     file = _locate(str(source or DEFAULT_PRESET))
     base = anchored(read_toml(file), file.parent)
@@ -53,8 +53,10 @@ def load_settings(source: str | Path | None = None, overrides: Sequence[str] = (
         raise FmflError(f"{file} holds no settings")
     changes = anchored(parse_overrides(overrides), Path.cwd())
     data = changes.get("data")
-    names_silos = isinstance(data, dict) and data.keys() & {"silos", "silo_column"}
-    if "cheaters" in changes or (names_silos and file in presets().values()):
+    own_data = isinstance(data, dict) and (
+        data.keys() & {"silos", "silo_column"} or data.get("path", DIGITS) != DIGITS
+    )
+    if "cheaters" in changes or (own_data and file in presets().values()):
         base.pop("cheaters", None)
     return validated(merged(base, changes))
 
@@ -146,7 +148,7 @@ def _locate(source: str) -> Path:
 
 
 def read_toml(file: Path) -> Tree:
-    if file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet"):
+    if file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx", ".gz"):
         raise FmflError(f"{file} is data, not settings. Start with: fmfl init {file}")
     if file.stat().st_size > MAX_FILE_BYTES:
         raise FmflError(f"{file} is over 1 MB, too large for settings. Data goes in data.path")

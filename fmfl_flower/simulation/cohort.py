@@ -18,7 +18,9 @@ from fmfl_flower.ledger.records import Enrolment
 from fmfl_flower.settings import Settings
 from fmfl_flower.settings.model import DEFAULT_SILOS
 from fmfl_flower.simulation.partition import Indices, dirichlet
-from fmfl_flower.simulation.split import Split, split_off, strata_of
+from fmfl_flower.simulation.split import Split, restore_split, split_off, strata_of
+from fmfl_flower.terminal import printable_lines
+from fmfl_flower.training.fingerprints import digest
 
 if TYPE_CHECKING:
     from fmfl_flower.training.corpus import Corpus
@@ -51,14 +53,32 @@ class Cohort:
     members: tuple[Member, ...]
 
     def __str__(self) -> str:
+        return f"{self.corpus.inventory}\n{self.shares}"
+
+    @property
+    def shares(self) -> str:
+        """Return who holds how many rows, in words."""
         counts = Counter(member.behaviour for member in self.members)
         named = sorted(counts.keys() | self.settings.cheaters.keys(), key=lambda n: (-counts[n], n))
         mix = ", ".join(f"{counts[name]} {name}" for name in named)
         rows = sum(len(member.rows) for member in self.members)
-        return f"{len(self.members)} silos ({mix}) hold {rows:,} rows, besides the server's"
+        silos = f"{len(self.members)} silos ({mix}) hold {rows:,} rows, besides the server's."
+        return f"{printable_lines(str(self.split))}\n{silos}"
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Return the corpus's digests, and that of the server's own validation data."""
+        own, classes = self.split.validation, self.corpus.task.classes
+        if own.source != "validation":
+            return self.corpus.digests
+        rows = np.arange(len(own.population))
+        return self.corpus.digests | {"the validation data": digest(own.population, rows, classes)}
 
 
-def assemble(settings: Settings, corpus: "Corpus | None" = None) -> Cohort:
+def assemble(
+    settings: Settings, corpus: "Corpus | None" = None, *, stored_split: str | None = None
+) -> Cohort:
+    """With the text of a run's split.json, the server and every silo hold the rows they had."""
     if corpus is None:
         from fmfl_flower.training.corpus import load_corpus
 
@@ -70,7 +90,10 @@ def assemble(settings: Settings, corpus: "Corpus | None" = None) -> Cohort:
     silos = len(corpus.silos) if corpus.silos else settings.silos or DEFAULT_SILOS
     if settings.silos not in (None, silos):
         raise FmflError(f"the data names {silos} silos, but {settings.silos} are asked for")
-    split = split_off(settings, corpus, silos=silos, rng=rng("split"))
+    if stored_split is None:
+        split = split_off(settings, corpus, silos=silos, rng=rng("split"))
+    else:
+        split = restore_split(stored_split, settings, corpus)
     if corpus.silos:
         holdings = {name: np.intersect1d(rows, split.left) for name, rows in corpus.silos.items()}
     else:

@@ -1,130 +1,179 @@
 """Joining tables, which may come from several silos, into rows with one label vocabulary."""
 
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from fmfl_flower.errors import FmflError
-from fmfl_flower.training import pictures
-from fmfl_flower.training.columns import Columns, categories, find_column, find_columns, known_names
+from fmfl_flower.training import labels, pictures
+from fmfl_flower.training.columns import (
+    TUNING,
+    Columns,
+    find_column,
+    find_columns,
+    known_names,
+    lacks_targets,
+)
 from fmfl_flower.training.corpus import Corpus
 from fmfl_flower.training.data_settings import DataSettings
+from fmfl_flower.training.inventory import FileRead, Provenance, Unused, listed
+from fmfl_flower.training.labels import MOST_CLASSES, Categories
+from fmfl_flower.training.records import plain
 from fmfl_flower.training.rows import Example, Indices, Rows
-from fmfl_flower.training.sources import Table, open_source
+from fmfl_flower.training.sources import HeldOut, Source, open_source
+from fmfl_flower.training.tables import Table
 from fmfl_flower.training.task import Kind, TaskSpec
 
-MOST_CLASSES = 100_000
 IMAGES_MEASURED = 32
 
 
 def assemble(settings: DataSettings, task: TaskSpec | None) -> Corpus:
-    known = known_names(settings)
-    tables: list[Table] = []
-    held_out: list[Table] = []
-    silos: dict[str, Indices] = {}
-    for silo, source in (settings.silos or {"": settings.path}).items():
-        train, test = open_source(source, known=known, subset=settings.subset)
-        silos[silo] = _count(tables) + np.arange(_count(train))
-        tables += train
-        held_out += test
+    unused: list[Unused] = []
+    notes: list[str] = []
+    held, test_parts = _open(settings, task.kind if task else None, unused)
+    parts = [part for each in held.values() for part in each]
+    found = {part: _labels(part) for part in parts + test_parts if part.kind != TUNING}
+    if task is None:
+        task = _describe(parts, found, notes, trusted=settings.task is not None)
+
+    def rows(parts: list[Columns]) -> Rows:
+        numbers = [found[part].numbers(task.classes) for part in parts if task.classes]
+        return join(parts, task, np.concatenate(numbers) if numbers else None)
+
+    silos = None
+    if settings.silos:
+        sizes = [sum(len(part.table) for part in each) for each in held.values()]
+        silos = dict(zip(held, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), strict=True))
+    elif settings.silo_column:
+        silos = _group_by([part.table for part in parts], settings.silo_column, notes)
+    files = [
+        _record(part, settings, silo=silo or None) for silo, each in held.items() for part in each
+    ]
+    files += [_record(part, settings, test=True) for part in test_parts]
+    used = {file.name for file in files}
+    left = tuple(dict.fromkeys(entry for entry in unused if entry.name not in used))
+    test = rows(test_parts) if test_parts else None
+    return Corpus(task, rows(parts), test, silos, Provenance(tuple(files), left, tuple(notes)))
+
+
+def _open(
+    settings: DataSettings, kind: Kind | None, unused: list[Unused]
+) -> tuple[dict[str, list[Columns]], list[Columns]]:
+    """Return each source's tables for training, and all the tables for testing."""
+
+    def opened(path: str) -> Source:
+        return open_source(path, known=known_names(settings), unused=unused, subset=settings.subset)
+
+    def columns(tables: list[Table]) -> list[Columns]:
+        nonlocal kind
+        parts = []
+        for table in tables:
+            if not len(table) and any(tables):
+                unused.append(Unused(table.name, "no rows"))
+                continue
+            parts.append(find_columns(table, settings, kind))
+            kind = parts[-1].kind
+        return parts
+
+    held: dict[str, list[Columns]] = {}
+    test: list[Table] = []
+    for silo, path in (settings.silos or {"": settings.path}).items():
+        source = opened(path)
+        held[silo] = columns(source.train)
+        if settings.test:
+            names = (name for split in source.held_out for name in split.names)
+            unused += [Unused(name, "data.test takes its place") for name in names]
+        else:
+            test += _choose_test(source.held_out, held[silo][0], unused)
     if settings.test:
-        whole, split = open_source(settings.test, known=known, subset=settings.subset)
-        held_out = split or whole
-    if not settings.silos:
-        silos = _group_by(tables, settings.silo_column) if settings.silo_column else {}
-
-    parts = _columns_of(tables, settings, task.kind if task else None)
-    test_parts = _columns_of(held_out, settings, parts[0].kind)
-    task = task or _describe(parts, test_parts)
-    test_rows = join(test_parts, task) if test_parts else None
-    columns = tuple(dict.fromkeys(part.roles for part in parts))
-    return Corpus(task, join(parts, task), test_rows, silos or None, columns)
+        source, like = opened(settings.test), next(iter(held.values()))[0]
+        test = _choose_test(source.held_out, like, unused) or source.train
+        if all(lacks_targets(table, like) for table in test):
+            raise FmflError(f"{settings.test} (data.test) has no labels or responses to test on.")
+        if test is not source.train:
+            unused += [Unused(table.name, "data.test's training split") for table in source.train]
+        held = {silo: _apart(parts, test) for silo, parts in held.items()}
+    return held, columns(test)
 
 
-def _count(tables: Iterable[Table]) -> int:
-    return sum(len(table.data) for table in tables)
+def _apart(parts: list[Columns], test: list[Table]) -> list[Columns]:
+    """A file that data.test names is not trained on, even if it lies in the training folder."""
+    files = {Path(table.name).resolve() for table in test}
+    return [part for part in parts if Path(part.table.name).resolve() not in files] or parts
 
 
-def _columns_of(tables: list[Table], settings: DataSettings, kind: Kind | None) -> list[Columns]:
-    parts: list[Columns] = []
-    for table in tables:
-        if not len(table.data):
-            raise FmflError(f"{table.name} has no rows.")
-        parts.append(find_columns(table, settings, kind))
-        kind = parts[0].kind
-    return parts
+def _choose_test(splits: list[HeldOut], like: Columns, unused: list[Unused]) -> list[Table]:
+    chosen: list[Table] = []
+    for split in splits:
+        reason = "another split serves for testing"
+        if not chosen:
+            tables = split.open()
+            if not all(lacks_targets(table, like) for table in tables):
+                chosen = tables
+                continue
+            reason = "a split without labels"
+        unused += [Unused(name, reason) for name in split.names]
+    return chosen
 
 
-def _group_by(tables: list[Table], column: str) -> dict[str, Indices]:
-    found = [categories(t, find_column(t, column, setting="data.silo_column")) for t in tables]
-    silos = _vocabulary((name for names, _ in found for name in names), "silos")
-    numbers = {name: number for number, name in enumerate(silos)}
-    owners = np.concatenate(
-        [np.array([numbers[n] for n in names])[codes] for names, codes in found]
+def _record(
+    part: Columns, settings: DataSettings, *, silo: str | None = None, test: bool = False
+) -> FileRead:
+    table = part.table
+    silo_column = [c for c in table.columns if plain(c) == plain(settings.silo_column or "(none)")]
+    used = (*part.inputs, *filter(None, [part.target]), *silo_column)
+    others = tuple(column for column in table.columns if column not in used)
+    return FileRead(
+        table.name, len(table), silo, test, part.roles, used, others, tuple(table.skipped)
     )
+
+
+def _group_by(tables: list[Table], column: str, notes: list[str]) -> dict[str, Indices]:
+    found = [Categories.of(t, find_column(t, column, setting="data.silo_column")) for t in tables]
+    silos = labels.vocabulary(found, "silos", notes)
+    owners = np.concatenate([names.numbers(silos) for names in found])
     rows = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
     return dict(zip(silos, rows, strict=True))
 
 
-def _describe(parts: list[Columns], test_parts: list[Columns]) -> TaskSpec:
-    kind = parts[0].kind
-    if kind == "instruction-tuning":
+def _labels(part: Columns) -> Categories:
+    assert part.target is not None
+    found = Categories.of(part.table, part.target)
+    labels.require_whole_rows(part, found)
+    return found
+
+
+def _describe(
+    parts: list[Columns], found: dict[Columns, Categories], notes: list[str], *, trusted: bool
+) -> TaskSpec:
+    """`trusted` says that the user named the task, so that the labels are classes as they are."""
+    kind, columns = parts[0].kind, list(found.values())
+    if kind == TUNING:
         return TaskSpec(kind=kind)
-    labels = (name for part in parts + test_parts for name in _labels(part)[0])
-    classes = _vocabulary(labels, "labels")
+    sees = kind == "image-classification"
+    # Folders, unlike cells, were made to be classes.
+    if not trusted and not Path(parts[0].table.name).is_dir():
+        labels.require_classes(columns, kind)
+    classes = labels.vocabulary(columns, "labels", notes, letters=sees)
     if not 2 <= len(classes) <= MOST_CLASSES:
         raise FmflError(
             f"{parts[0].table.name}: a classifier needs 2 to {MOST_CLASSES:,} classes, and "
-            f"{parts[0].target!r} has {len(classes):,}."
+            f"{parts[0].target!r} has {len(classes):,} ({listed(classes, most=3)})."
         )
+    labels.compare_tables(columns, notes)
     task = TaskSpec(kind=kind, classes=classes)
-    if kind == "text-classification":
+    if not sees:
         return task
     rows = join(parts, task)
     sample = rows.read(np.linspace(0, len(rows) - 1, IMAGES_MEASURED).astype(np.int64))
     size = np.median([min(pictures.decode(*example).size) for example in sample])
-    return task.model_copy(update={"image_size": int(size)})
+    ranges = pictures.measure_ranges(rows)
+    return task.model_copy(update={"image_size": int(size), "pixel_ranges": ranges})
 
 
-def _vocabulary(names: Iterable[str], what: str) -> tuple[str, ...]:
-    """Sorted, with numbers by value, so that it does not depend on the order of rows or silos."""
-    ordered = sorted(
-        set(names), key=lambda name: (name.zfill(20) if name.isdigit() else name, name)
-    )
-    spellings: dict[str, str] = {}
-    for name in ordered:
-        loose = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
-        # Single letters are exempt: `a` and `A` are two classes of handwriting.
-        if len(name) > 1 and (other := spellings.setdefault(loose, name)) != name:
-            raise FmflError(
-                f"The {what} {other!r} and {name!r} differ only in case, spacing or a full stop. "
-                "Spell them alike, or give them different names."
-            )
-    return tuple(ordered)
-
-
-def _labels(part: Columns) -> tuple[list[str], Indices]:
-    assert part.target is not None
-    return categories(part.table, part.target)
-
-
-def _class_numbers(part: Columns, classes: Sequence[str]) -> Indices:
-    names, codes = _labels(part)
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels = np.array([numbers.get(name, -1) for name in names])[codes]
-    if labels.min() < 0:
-        row = int(labels.argmin())
-        shown = ", ".join(classes[:20]) + (", ..." if len(classes) > 20 else "")
-        raise FmflError(
-            f"{part.table.places([row])[0]}: the label {names[codes[row]]!r} is not one of the "
-            f"federation's classes ({shown})."
-        )
-    return labels
-
-
-def join(parts: Sequence[Columns], task: TaskSpec) -> Rows:
-    starts = np.cumsum([0, *(len(part.table.data) for part in parts)])
+def join(parts: Sequence[Columns], task: TaskSpec, classes: Indices | None = None) -> Rows:
+    starts = np.cumsum([0, *(len(part.table) for part in parts)])
 
     def read(indices: Indices) -> list[Example]:
         owners = np.searchsorted(starts, indices, side="right") - 1
@@ -133,9 +182,6 @@ def join(parts: Sequence[Columns], task: TaskSpec) -> Rows:
             wanted = indices[owners == owner]
             found = parts[owner].examples((wanted - starts[owner]).tolist())
             examples.update(zip(wanted.tolist(), found, strict=True))
-        return [examples[index] for index in indices.tolist()]
+        return pictures.with_ranges([examples[i] for i in indices.tolist()], task.pixel_ranges)
 
-    labels = None
-    if task.classes and parts[0].target:
-        labels = np.concatenate([_class_numbers(part, task.classes) for part in parts])
-    return Rows(read, np.arange(starts[-1]), labels)
+    return Rows(read, np.arange(starts[-1]), classes)

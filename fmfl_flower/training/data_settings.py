@@ -14,8 +14,9 @@ class DataSettings(Frozen):
     path: str = Field(
         default=DIGITS,
         min_length=1,
-        description="A CSV, JSON Lines or Parquet file, a folder of them, a folder of images with "
-        "one subfolder a class, or a data set on the Hugging Face hub. `digits` is scikit-learn's.",
+        description="A CSV, JSON Lines, Excel or Parquet file, a folder of them, a folder of "
+        "images with one subfolder a class, or a data set on the Hugging Face hub. `digits` is "
+        "scikit-learn's.",
     )
     silos: dict[str, str] = Field(
         default={}, description="Real silos, as name = path. They take the place of `path`."
@@ -28,7 +29,9 @@ class DataSettings(Frozen):
     )
     subset: str | None = Field(default=None, description="The subset of a data set on the hub.")
     task: Kind | None = Field(
-        default=None, description="The kind of task. By default it follows from the columns."
+        default=None,
+        description="The kind of task. By default it follows from the columns. Naming a "
+        "classification also says that labels such as 0.5 or a|b are classes as they stand.",
     )
     input_column: str | None = Field(
         default=None, description="The column of images, texts, prompts or chat messages."

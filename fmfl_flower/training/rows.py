@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+if TYPE_CHECKING:
+    from fmfl_flower.training.fingerprints import Fingerprints
+
 Indices = NDArray[np.int64]
 Example = tuple[str, Any]
 """Where it stands, in words for a message, and its input: a text, a list of chat messages, or an
-image as a PIL image, encoded bytes or a path."""
+image in any form that `pictures.decode` takes."""
 
 ROWS_READ_AT_ONCE = 256
 
@@ -46,3 +50,10 @@ class Rows:
     def blocks(self) -> Iterator[list[Example]]:
         for start in range(0, len(self), ROWS_READ_AT_ONCE):
             yield self.read(self.indices[start : start + ROWS_READ_AT_ONCE])
+
+    @cached_property
+    def fingerprints(self) -> "Fingerprints":
+        """A hash of each row's input. This reads every row, once."""
+        from fmfl_flower.training.fingerprints import take_fingerprints
+
+        return take_fingerprints(self)

@@ -1,181 +1,230 @@
-"""Finding the tables behind a path or a hub name. `datasets` maps each from disk."""
+"""Finding the tables behind a path or a hub name. Every file is read, or named as unused."""
 
-import glob
+import os
 import re
-import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import datasets
-import pyarrow as pa
-from datasets.exceptions import DatasetGenerationError
-
-from fmfl_flower.errors import FmflError
+from fmfl_flower.errors import FmflError, gist
 from fmfl_flower.training import pictures
-from fmfl_flower.training.records import LINE, Record, read_csv, read_json
+from fmfl_flower.training.image_folders import list_images
+from fmfl_flower.training.inventory import Unused
+from fmfl_flower.training.split_names import HELD_OUT, TRAIN, group_by_split, split_of
+from fmfl_flower.training.tables import (
+    FORMATS,
+    TABLE_SUFFIXES,
+    Table,
+    class_names,
+    open_file,
+    stem_of,
+    suffix_of,
+)
 
-READERS = {
-    **dict.fromkeys((".csv", ".tsv"), read_csv),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
-}
-TABLE_SUFFIXES = (*READERS, ".parquet")
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# train.csv and test-00001-of-00002.parquet belong to a split, and test_results.csv to none.
-SPLIT_FILE = re.compile(r"(train|test|validation|valid|val|dev)([-_.]\d.*)?")
-HELD_OUT = ("test", "validation", "valid", "val", "dev")
-NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
+# What operating systems, file servers and Office leave behind.
+LITTER = re.compile(
+    r"\._.*|\.ds_store|~\$.*|__macosx|thumbs\.db|desktop\.ini|\$recycle\.bin|lost\+found"
+    r"|system volume information|@eadir|@recycle|@recently-snapshot|#recycle|#snapshot",
+    re.IGNORECASE,
+)
+NOT_DATA = re.compile(r"dataset[-_](infos?|dict|metadata)\.json|sample_?submission\..*", re.I)
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
-    name: str
-    data: datasets.Dataset
-    folder: Path | None
-    """What the image paths in it are relative to. None on the hub, whose text is never a path."""
-    _views: dict[str, datasets.Dataset] = field(default_factory=dict)
+@dataclass(frozen=True)
+class HeldOut:
+    """A split that could serve for testing. It is opened only if it is wanted."""
 
-    @property
-    def columns(self) -> list[str]:
-        return [column for column in self.data.column_names if column != LINE]
+    names: list[str]
+    open: Callable[[], list[Table]]
 
-    def cells(self, column: str, rows: Sequence[int]) -> list[Any]:
-        if column not in self._views:
-            self._views[column] = self.data.select_columns(column).with_format("arrow")
-        return self._views[column][rows][column].to_pylist()
 
-    def places(self, rows: Sequence[int]) -> list[str]:
-        if LINE in self.data.column_names:
-            return [f"{self.name}, {line}" for line in self.cells(LINE, rows)]
-        return [f"{self.name}, row {row + 1}" for row in rows]
+@dataclass(frozen=True)
+class Source:
+    train: list[Table]
+    held_out: list[HeldOut] = field(default_factory=list)
+    """With the best for testing first."""
+
+    def __iter__(self) -> Iterator[list]:
+        return iter((self.train, self.held_out))
 
 
 def open_source(
-    source: str, *, known: Collection[str], subset: str | None = None
-) -> tuple[list[Table], list[Table]]:
-    """Return its training tables and its test tables. `known` are names that mark a header row."""
+    source: str,
+    *,
+    known: Collection[str],
+    unused: list[Unused] | None = None,
+    subset: str | None = None,
+) -> Source:
+    """`known` are names that mark a header row. Whatever is not read is added to `unused`."""
+    unused = [] if unused is None else unused
     path = Path(source).expanduser()
     if path.is_dir():
-        return _open_folder(path, known)
+        return _open_folder(path, known, unused)
     if path.exists():
-        return [_open_file(path, known)], []
-    looks_local = path.suffix.lower() in TABLE_SUFFIXES or path.parent.is_dir()
+        tables = open_file(path, known, unused)
+        return _from_splits(group_by_split({table: [table.sheet] for table in tables}))
+    looks_local = suffix_of(path) in TABLE_SUFFIXES or path.parent.is_dir()
     if looks_local or not HUB_NAME.fullmatch(source):
         raise FmflError(f"There is no file or folder {source}. A hub name has the form owner/name.")
-    return _open_hub(source, subset)
+    return _open_hub(source, subset, unused)
 
 
-def files_under(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """In a fixed order, through links that make no loop, without what systems leave behind."""
+def files_under(
+    folder: Path, suffixes: Collection[str], unused: list[Unused] | None = None
+) -> list[Path]:
+    """Return the files with these suffixes, in a fixed order."""
+    unused = [] if unused is None else unused
     found = []
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "~$", "__MACOSX")) or path.name in NOT_DATA:
-            continue
-        if path.is_dir():
-            if not folder.resolve().is_relative_to(path.resolve()):
-                found += files_under(path, suffixes)
-        elif path.suffix.lower() in suffixes:
+    for path in _walk(folder, unused, frozenset()):
+        if NOT_DATA.fullmatch(path.name):
+            unused.append(Unused(str(path), "about the data, and no part of it"))
+        elif (suffix := suffix_of(path)) in suffixes:
             found.append(path)
+        else:
+            unused.append(Unused(str(path), f"{suffix or 'no suffix'}, which is not read"))
     return found
 
 
-def _open_folder(folder: Path, known: Collection[str]) -> tuple[list[Table], list[Table]]:
-    files = files_under(folder, (*TABLE_SUFFIXES, *pictures.SUFFIXES))
-    tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
-    if len(tables) < len(files):
-        # Beside images, JSON is some tool's notes, while any other table lists the images.
-        tables = [table for table in tables if table.suffix.lower() != ".json"]
-        files = [file for file in files if file.suffix.lower() != ".json"]
+def _walk(folder: Path, unused: list[Unused], above: frozenset[Path]) -> Iterator[Path]:
+    above |= {folder.resolve()}
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        path = folder / entry.name
+        if LITTER.fullmatch(entry.name):
+            continue
+        if entry.name.startswith("."):
+            unused.append(Unused(str(path), "hidden"))
+        elif entry.is_file():
+            yield path
+        elif not entry.is_dir():
+            unused.append(Unused(str(path), "a broken link, or no plain file"))
+        elif not any(parent.is_relative_to(path.resolve()) for parent in above):
+            yield from _walk(path, unused, above)
+
+
+def _from_splits(splits: dict[str, list[Table]]) -> Source:
+    held_out = (splits[split] for split in HELD_OUT if split in splits)
+    return Source(splits[TRAIN], [HeldOut([t.name for t in each], each.copy) for each in held_out])
+
+
+def _open_folder(folder: Path, known: Collection[str], unused: list[Unused]) -> Source:
+    files = files_under(folder, {*TABLE_SUFFIXES, *pictures.SUFFIXES}, unused)
+    images = [file for file in files if file.suffix.lower() in pictures.SUFFIXES]
+    tables = [file for file in files if file.suffix.lower() not in pictures.SUFFIXES]
     if not files:
-        raise FmflError(f"{folder} holds no images and no CSV, JSON Lines or Parquet files.")
-    splits: dict[str, list[Path]] = {}
-    for file in tables or files:
-        names = [*file.relative_to(folder).parts[:-1][:1], *([file.stem] if tables else [])]
-        matches = filter(None, (SPLIT_FILE.fullmatch(name.lower()) for name in names))
-        splits.setdefault(next((match[1] for match in matches), ""), []).append(file)
-    # Without a `train` beside it, a folder of images called `test` or `valid` is a class.
-    if "train" not in splits and not (tables and "" in splits):
-        splits = {"train": tables or files}
-    train = splits.get("train", []) + splits.get("", [])
-    test = next((splits[name] for name in HELD_OUT if name in splits), [])
+        raise FmflError(f"{folder} holds no images and no {FORMATS} files.")
+    in_classes = len({image.parent for image in images} - {folder}) > 1
+    if in_classes:
+        # Beside folders of images, JSON is some tool's notes.
+        notes = {file for file in tables if file.suffix.lower() == ".json"}
+        unused += [Unused(str(file), "JSON beside images") for file in sorted(notes)]
+        tables = [file for file in tables if file not in notes]
     if tables:
-        return [_open_file(file, known) for file in train], [_open_file(f, known) for f in test]
-    depth = 1 if (split_folders := len(splits) > 1) else 0
-    if split_folders and "" in splits:
-        raise FmflError(f"{splits[''][0]} lies beside the folder `train`. Move it into a split.")
-    return [_list_images(folder, train, depth)], [_list_images(folder, test, depth)] if test else []
+        source = _open_tables(folder, tables, known, unused)
+        # A short table that names no image, such as a list of the classes, is not the data.
+        is_short = 2 * sum(map(len, source.train)) < len(images)
+        if not (in_classes and is_short and not any(map(_image_columns, source.train))):
+            unused += _unlisted(images, source)
+            return source
+        unused += [Unused(str(file), "beside images, of which it lists none") for file in tables]
+    splits = list_images(folder, images, unused)
+    held_out = [
+        HeldOut([f"{folder} ({split})"], [splits[split]].copy)
+        for split in HELD_OUT
+        if split in splits
+    ]
+    return Source([splits[TRAIN]], held_out)
 
 
-def _list_images(folder: Path, images: list[Path], depth: int) -> Table:
-    """A class is the first folder below the split's."""
-    paths = [image.relative_to(folder) for image in images]
-    if all(path.parts[0].lower() == "train" for path in paths) and len(paths[0].parts) > 2:
-        depth = 1
-    for path in paths:
-        if len(path.parts) < depth + 2:
-            raise FmflError(f"{folder / path} has no label. Put it in a subfolder for its class.")
-    names = [str(path) for path in paths]
-    columns = {"image": names, "label": [path.parts[depth] for path in paths], LINE: names}
-    return Table(str(folder), datasets.Dataset.from_dict(columns), folder)
+def _open_tables(
+    folder: Path, files: list[Path], known: Collection[str], unused: list[Unused]
+) -> Source:
+    def names(file: Path) -> list[str]:
+        return [*file.relative_to(folder).parts[:-1], stem_of(file)]
+
+    def opened(files: list[Path]) -> list[Table]:
+        return [table for file in files for table in open_file(file, known, unused)]
+
+    splits = group_by_split({file: names(file) for file in files})
+    sheets = _from_splits(group_by_split({t: [t.sheet] for t in opened(splits[TRAIN])}))
+    held_out = [
+        HeldOut(list(map(str, splits[split])), partial(opened, splits[split]))
+        for split in HELD_OUT
+        if split in splits
+    ]
+    return Source(sheets.train, held_out + sheets.held_out)
 
 
-def _open_file(path: Path, known: Collection[str]) -> Table:
-    suffix = path.suffix.lower()
-    if suffix not in TABLE_SUFFIXES:
-        raise FmflError(f"{path} is not a .csv, .jsonl or .parquet file. Save it as one of these.")
-    # The copy that `datasets` maps loses its name at once, so no data is left in a cache.
-    with _quiet(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        try:
-            if suffix == ".parquet":
-                # `datasets` would read brackets and stars in a file's name as a pattern.
-                data = datasets.Dataset.from_parquet(glob.escape(str(path)), cache_dir=scratch)
-            else:
-                data = _spill(partial(READERS[suffix], path, known), scratch)
-        except (DatasetGenerationError, pa.ArrowException, ValueError) as error:
-            cause = error.__cause__ or error
-            if isinstance(cause, FmflError):
-                raise cause from None
-            raise FmflError(f"Cannot read {path}: {cause}") from error
-    return Table(str(path), data, path.parent)
+def holds_images(table: Table, column: str) -> bool:
+    first = table.first(column)
+    if isinstance(first, str):
+        return table.folder is not None and first.strip().lower().endswith(pictures.SUFFIXES)
+    return isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
 
 
-def _spill(records: Callable[[], Iterator[Record]], scratch: str) -> datasets.Dataset:
-    features = datasets.Features({name: datasets.Value("string") for name in next(records())})
-    return datasets.Dataset.from_generator(records, features, scratch, fingerprint="records")
+def image_path(table: Table, cell: str) -> Path:
+    """A list of images that was written on Windows has backslashes."""
+    return (table.folder or Path()) / cell.strip().replace("\\", "/")
 
 
-def _open_hub(name: str, subset: str | None) -> tuple[list[Table], list[Table]]:
+def _image_columns(table: Table) -> list[str]:
+    return [column for column in table.columns if holds_images(table, column)]
+
+
+def _unlisted(images: list[Path], source: Source) -> list[Unused]:
+    tables = list(source.train)
+    if images and any(map(_image_columns, tables)):
+        tables += [table for split in source.held_out for table in split.open()]
+    listed = {
+        os.path.abspath(image_path(table, cell))  # noqa: PTH100 (resolving every link is slow)
+        for table in tables
+        if images
+        for column in _image_columns(table)
+        if isinstance(table.first(column), str)
+        for cell in table.data.column(column).drop_null().to_pylist()
+    }
+    return [
+        Unused(str(image), "images that no table lists")
+        for image in images
+        if os.path.abspath(image) not in listed  # noqa: PTH100
+    ]
+
+
+def _open_hub(name: str, subset: str | None, unused: list[Unused]) -> Source:
+    # It takes seconds to import, and local files do without it.
+    import datasets
+
     # Otherwise every load is announced to a download counter.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         splits = datasets.load_dataset(name, subset)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise FmflError(f"{name} is no file or folder, nor did the hub give it: {cause}") from error
-    train = "train" if "train" in splits else next(iter(splits))
-    others = (split for split in HELD_OUT if split in splits and split != train)
-    test = [split for split in others if not _hides_labels(splits[split])][:1]
-    tables = [Table(f"{name} ({split})", splits[split], None) for split in (train, *test)]
-    return tables[:1], tables[1:]
-
-
-def _hides_labels(split: datasets.Dataset) -> bool:
-    """Competitions publish their test split with -1 for every label."""
-    labels = (
-        name for name, kind in split.features.items() if isinstance(kind, datasets.ClassLabel)
-    )
-    return any(split.unique(name) == [-1] for name in labels)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    verbosity = datasets.logging.get_verbosity()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        datasets.logging.set_verbosity(verbosity)
+        raise FmflError(
+            f"{name} is no file or folder, nor did the hub give it: {gist(error)}."
+        ) from error
+    tables = {
+        split: Table(
+            f"{name} ({split})",
+            rows.with_format("arrow")[:],
+            None,
+            class_names(rows.features.to_dict()),
+        )
+        for split, rows in splits.items()
+    }
+    named_train = (split for split in tables if split_of(split) == TRAIN)
+    train = tables.pop(TRAIN if TRAIN in tables else next(named_train, next(iter(tables))))
+    held_out = [
+        HeldOut([tables[split].name], [tables[split]].copy)
+        for kind in HELD_OUT
+        for split in sorted(tables, key=lambda split: split != kind)
+        if split_of(split) == kind
+    ]
+    unused += [
+        Unused(table.name, "another split")
+        for split, table in tables.items()
+        if split_of(split) not in HELD_OUT
+    ]
+    return Source([train], held_out)

@@ -2,9 +2,12 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from fmfl_flower.frozen import Frozen
 
 Kind = Literal["image-classification", "text-classification", "instruction-tuning"]
+PixelRanges = tuple[tuple[str, float, float], ...]
 
 DEFAULT_MODELS: dict[Kind, str] = {
     "image-classification": "facebook/dinov2-small",
@@ -21,3 +24,5 @@ class TaskSpec(Frozen):
     """The one label vocabulary: a class's number is its place here."""
     image_size: int | None = None
     """The shorter side of a typical image, in pixels."""
+    pixel_ranges: PixelRanges = Field(default=(), exclude_if=lambda ranges: not ranges)
+    """For each of Pillow's modes that is deeper than 8 bits, the values of black and of white."""

@@ -123,6 +123,9 @@ def test_the_demos_cheaters_give_way_to_the_users_own(saved):
     assert load_settings(None, ["rounds=2"]).cheaters == load_settings().cheaters
     assert load_settings(None, ["cheaters.echo=0.5"]).cheaters == {"echo": 0.5}
     assert load_settings(None, ["data.silo_column=branch"]).cheaters == {}
+    assert load_settings(None, ["data.path=mine.csv"]).cheaters == {}
+    assert load_settings("paper", ["data.path=mine.csv", "cheaters.echo=0.5"]).cheaters
+    assert load_settings(saved("cheaters.echo = 0.5"), ["data.path=mine.csv"]).cheaters
     assert load_settings(saved("rounds = 2")).cheaters == {}
 
 

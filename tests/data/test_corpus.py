@@ -1,7 +1,11 @@
+import bz2
+import gzip
 import json
+import lzma
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -10,44 +14,11 @@ from fmfl_flower.training.corpus import load_corpus
 from fmfl_flower.training.data_settings import DataSettings
 from fmfl_flower.training.pictures import decode
 from fmfl_flower.training.task import TaskSpec
+from tests.data.reading import contents, inputs, load
 
 CLEAN = 'text,label\n"Café, please",food\n"two\nlines",NA\n'
 TICKETS = [("Café, please", "food"), ("two\nlines", "NA")]
 RED, WHITE = (255, 0, 0), (255, 255, 255)
-
-
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(name, content, **options):
-        path = tmp_path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, Image.Image):
-            content.save(path, **options)
-        elif isinstance(content, list):
-            path.write_text("\n".join(map(json.dumps, content)))
-        else:
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return name
-
-    return write
-
-
-def load(path, task=None, **settings):
-    return load_corpus(DataSettings(path=path, **settings), task)
-
-
-def inputs(rows):
-    return [value for block in rows.blocks() for _, value in block]
-
-
-def contents(corpus):
-    labels = [corpus.task.classes[number] for number in corpus.train.labels]
-    return list(zip(inputs(corpus.train), labels, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -66,8 +37,16 @@ def contents(corpus):
             "lines.jsonl",
             "\ufeff" + "\r\n\r\n".join(json.dumps({"text": t, "Label": y}) for t, y in TICKETS),
         ),
+        ("unicode.csv", CLEAN.encode("utf-16")),
+        ("a.csv.gz", gzip.compress(CLEAN.encode())),
+        ("a.csv.bz2", bz2.compress(CLEAN.encode())),
+        ("a.CSV.xz", lzma.compress(CLEAN.encode())),
+        ("a.csv.zst", pa.compress(CLEAN.encode(), "zstd", asbytes=True)),
+        ("spaced.csv", 'label, text\nfood, "Café, please"\nNA, "two\nlines"'),
+        ("preamble.csv", "Category,Support\n\n" + CLEAN),
         ("list.json", json.dumps([{"label": y, "text": t} for t, y in TICKETS], indent=2)),
     ],
+    ids=lambda value: str(value)[:16],
 )
 def test_a_file_as_people_save_it_gives_the_clean_result(save, name, text):
     corpus = load(save(name, text))
@@ -97,8 +76,17 @@ def test_a_file_as_people_save_it_gives_the_clean_result(save, name, text):
         ("a.jsonl", '{"text": "x", "label": "a"}\n{"text": "y"}', "line 2: 'label' is empty"),
         ("a.jsonl", '{"text": "x", "label": ["a"]}\n{"text": "y", "label": ["b"]}', "one value"),
         ("a.parquet", "not Parquet", "Cannot read a.parquet"),
-        ("a.xlsx", "", "Save it as one of these"),
+        ("a.xlsx", "no workbook", "Cannot read a.xlsx"),
+        ("a.docx", "", "is not a CSV, JSON Lines, Excel or Parquet file"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "Cannot read a.csv.gz"),
+        ("a.csv", CLEAN + '"so good,food\nbad,NA\nshe said no",NA\n', "line 5: a quote joins 3"),
+        ("a.csv", "said,queue\nx,a\ny,b\nz,c\nw,topic\nv,a\n", "no header row"),
+        ("a.jsonl", '{"text": "x \\ud83d", "label": "a"}', "half of a character"),
+        ("a.jsonl", '{"text": ' + "[" * 5000, "line 1 is nested too deeply"),
+        pytest.param("a.jsonl", '{"text": "' + "x" * 16_000_000, "line 1 has over", id="long line"),
+        pytest.param("a.csv", CLEAN + "x" * 4_000_001 + ",NA", "line 5 has 4,000,001", id="long"),
     ],
+    ids=lambda value: str(value)[:16],
 )
 def test_a_faulty_file_is_named_with_the_cause(save, name, text, message):
     with pytest.raises(FmflError, match=message):
@@ -112,7 +100,7 @@ def test_a_missing_path_is_not_sought_on_the_hub(path):
 
 
 def test_labels_stay_the_text_that_they_are(save):
-    labels = ["None", "01", "1", "NA", "10", "2", "2024-01-02", "a", "A"]
+    labels = ["None", "01", "1", "NA", "10", "2", "2024-01-02", "1.10", "1.1"]
     from_csv = load(save("a.csv", "text,label\n" + "".join(f"x,{y}\n" for y in labels)))
     from_json = load(
         save("a.jsonl", [{"text": "x", "label": 1 if y == "1" else y} for y in labels])
