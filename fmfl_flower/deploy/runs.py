@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fmfl_flower.app.folder import LEDGER
 from fmfl_flower.deploy.roster import Roster
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.acts import next_enrolments
 from fmfl_flower.ledger.reading import read_accounts
 from fmfl_flower.ledger.records import Enrolment
+from fmfl_flower.ledger.store import holds_run
 
 
 def runs_in(folder: Path) -> list[Path]:
-    """Return the runs that have a ledger, oldest first."""
-    runs = (ledger.parent for ledger in folder.glob(f"run-*/{LEDGER}"))
-    return sorted((run for run in runs if run.name[4:].isdecimal()), key=_number)
+    """Return the runs' folders, oldest first. One that has lost its ledger keeps its number."""
+    runs = (run for run in folder.glob("run-*") if run.name[4:].isdecimal() and any(run.glob("*")))
+    return sorted(runs, key=_number)
 
 
 def choose_run(folder: Path, *, resume: bool) -> Path:
@@ -23,6 +23,8 @@ def choose_run(folder: Path, *, resume: bool) -> Path:
         return folder / f"run-{_number(runs[-1]) + 1 if runs else 1}"
     if not runs:
         raise FmflError("There is no run to resume.")
+    if not holds_run(runs[-1]):
+        raise FmflError(f"There is no run to resume: the ledger in {runs[-1]} is missing or empty.")
     return runs[-1]
 
 
@@ -30,16 +32,14 @@ def standings_before(run: Path) -> dict[str, Enrolment]:
     """Return how each silo stood at the end of the last earlier run that it was in."""
     standings: dict[str, Enrolment] = {}
     for earlier in runs_in(run.parent):
-        if _number(earlier) < _number(run):
+        if _number(earlier) < _number(run) and holds_run(earlier):
             standings |= next_enrolments(earlier)
     return standings
 
 
 def on_record(run: Path) -> dict[str, Enrolment]:
     """Return the enrolments that a resumed run is bound to."""
-    if not (run / LEDGER).exists() or not (accounts := read_accounts(run)).entries:
-        return {}
-    return accounts.opening.enrolments
+    return read_accounts(run).opening.enrolments if holds_run(run) else {}
 
 
 def enrol(roster: Roster, standings: Mapping[str, Enrolment]) -> dict[str, Enrolment]:

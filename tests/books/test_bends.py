@@ -267,6 +267,10 @@ def closing(bend):
         (closing(lambda entry: {"undelivered": ("free",)}), "'free' is listed"),
         (closing(lambda entry: {"undelivered": ("nobody",)}), "'nobody' is listed"),
         (lambda e: changed(e, silo="a friend") if e.kind == "credit" else e, "no member"),
+        (
+            lambda e: changed(e, kind="reinstatement", amount=0) if e.kind == "credit" else e,
+            "reinstated without being suspended",
+        ),
     ],
 )
 def test_a_bend_outside_the_silos_lines_is_caught(run, tmp_path, change, complaint):

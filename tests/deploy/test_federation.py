@@ -33,6 +33,7 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.keys import operator_key, public_hex
 from fmfl_flower.settings import load_settings
 from fmfl_flower.simulation.grid import LocalGrid
+from tests.books.drafts import write
 
 
 def fmfl(*arguments):
@@ -232,10 +233,14 @@ def test_runs_are_numbered_and_only_the_latest_is_resumed(tmp_path):
     with pytest.raises(FmflError, match="no run to resume"):
         choose_run(tmp_path, resume=True)
     for name in ("run-9", "run-10", "run-10 copy"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "ledger.sqlite").touch()
+        write(tmp_path / name, [])
 
     assert choose_run(tmp_path, resume=True).name == "run-10"
+    assert choose_run(tmp_path, resume=False).name == "run-11"
+
+    (tmp_path / "run-10/ledger.sqlite").unlink()
+    with pytest.raises(FmflError, match="run-10 is missing or empty"):
+        choose_run(tmp_path, resume=True)
     assert choose_run(tmp_path, resume=False).name == "run-11"
 
 

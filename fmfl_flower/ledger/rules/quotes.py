@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from fmfl_flower.ledger.records import Enrolment, Event, Line, Offer, Opening, Round, Status
 from fmfl_flower.ledger.rules.breach import Breach, alike, require_equal, require_within
-from fmfl_flower.mechanism.auction.contracts import full_output
 from fmfl_flower.mechanism.protocol import Mechanism
 from fmfl_flower.mechanism.registry import BUILT_IN
 from fmfl_flower.mechanism.terms import to_major, to_minor
@@ -253,7 +252,7 @@ class _Procurement(_BuiltIn):
     on_trust = "the bids, and who won"
 
     def _effort(self, offer: Offer) -> tuple[float, float]:
-        return (offer.figures["output"] / full_output(self._terms.worth),) * 2
+        return (self._mechanism._effort(offer.figures),) * 2
 
     def _delivered(self, line: Line) -> float:
         if "measured_share" not in line.figures:

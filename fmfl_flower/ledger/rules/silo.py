@@ -63,6 +63,7 @@ class SiloRules:
         self._previous: Line | None = None
         self._round = 0
         self._reinstated = 0  # the lines to come in which a reinstatement may take effect
+        self._lines_unsuspended = 0  # in a row
         self.purchases = 0
         self.unconfirmed_offers = 0  # those whose contribution its lines do not settle
         self.fees_on_trust = 0  # for rounds that the operator alone says it missed
@@ -84,6 +85,8 @@ class SiloRules:
             if (record.kind == "credit") != (record.amount < 0):
                 raise Breach(f"has a {record.kind} of {money(record.amount)}")
             if record.kind == "reinstatement":
+                if self._lines_unsuspended >= LINES_TO_REINSTATE:
+                    raise Breach("was reinstated without being suspended")
                 self._reinstated = LINES_TO_REINSTATE
             return None
         if self._previous and round_number != self._round + 1:
@@ -98,6 +101,8 @@ class SiloRules:
         self.fees_on_trust += record.missed_fee > 0
         self._previous, self._round = record, round_number
         self._reinstated = max(0, self._reinstated - 1)
+        suspended = record.status is Status.SUSPENDED
+        self._lines_unsuspended = 0 if suspended else self._lines_unsuspended + 1
         return bought
 
     def _purchase(self, line: Line) -> Offer | None:
