@@ -13,8 +13,6 @@ from fmfl_flower.ledger.rules.breach import Breach, alike, require_equal, requir
 from fmfl_flower.mechanism.protocol import Mechanism
 from fmfl_flower.mechanism.registry import BUILT_IN
 from fmfl_flower.mechanism.terms import to_major, to_minor
-from fmfl_flower.mechanism.verified.contribution import ORDINARY
-from fmfl_flower.mechanism.verified.pricing import cost_share
 
 TERMS, LINES, ROUNDS = "the terms", "its own lines", "the earlier rounds"
 Enrolments = Mapping[str, Enrolment]
@@ -139,7 +137,12 @@ class _Verified(_BuiltIn):
     of_others = "the share of the server's cost, within its cap"
 
     def __init__(self, mechanism: Any, *, observe: bool) -> None:
+        # Imported here, so that reading a statement loads no mechanism.
+        from fmfl_flower.mechanism.verified.contribution import ORDINARY
+        from fmfl_flower.mechanism.verified.pricing import cost_share
+
         super().__init__(mechanism, observe=observe)
+        self._ordinary, self._cost_share = ORDINARY, cost_share
         self._unrecovered = 0
         self._relative_costs: dict[str, float] | None = {}  # as in the last round's lines
         self._cost_shifts: dict[str, float] = {}
@@ -175,12 +178,12 @@ class _Verified(_BuiltIn):
     def _check_contribution(self, line: Line, offer: Offer, past: Past) -> bool:
         terms, offered = self._terms, offer.figures["contribution"]
         if not terms.contribution:
-            _hold(offer, "contribution", ORDINARY)
+            _hold(offer, "contribution", self._ordinary)
             return True
         if past.line is None:
             # A suspension that is carried over from an earlier run leaves nothing to start with.
             carried = line.status is Status.SUSPENDED or not terms.confidence
-            last = 0.0 if carried and not offered else ORDINARY
+            last = 0.0 if carried and not offered else self._ordinary
         else:
             last = 0.0 if past.suspended else past.line.contribution
         if past.reinstated or (past.suspended and not terms.gamma_quality):
@@ -198,7 +201,8 @@ class _Verified(_BuiltIn):
 
     def _common_figures(self, offers: Mapping[str, Offer]) -> dict[str, float]:
         cap = self._terms.share_cap
-        return {"share": cost_share(unrecovered=self._unrecovered, buyers=len(offers), cap=cap)}
+        share = self._cost_share(unrecovered=self._unrecovered, buyers=len(offers), cap=cap)
+        return {"share": share}
 
     def _note_round(self, entry: Round, purchases: list[Offer]) -> None:
         self._unrecovered += entry.cost - sum(to_minor(o.figures["share"]) for o in purchases)
