@@ -11,6 +11,7 @@ from fmfl_flower.mechanism.evidence import Referee, Vector
 # An update that only raises some classes for every input says nothing about which inputs they are.
 LEAST_DETAIL = 0.05
 SPREAD_OF_ONE_EXAMPLE = 0.5  # a silo's few examples may be unlike their classes
+FEWEST_EXAMPLES = 20  # a size is only a claim, and a smaller one would excuse any update
 PROBE = 0.5
 CLEAR = 0.8  # a score that needs no second reading
 
@@ -60,8 +61,6 @@ def _reading(change: Vector, labels: NDArray[np.integer], *, size: float) -> Ali
     energy = float(np.sum(change**2))
     if not energy:
         return Alignment(score=0.0, error=0.0, gain=0.0)
-    members = np.zeros(change.shape)
-    members[np.arange(len(change)), labels] = 1
     views = [change]
     if len(change) * float(shift @ shift) > energy:
         # A skewed silo raises its main class most on large inputs, whatever their class. Where
@@ -72,22 +71,28 @@ def _reading(change: Vector, labels: NDArray[np.integer], *, size: float) -> Ali
             return None
         if share < 0.5:
             views.append(detail)
-    matches = [match for view in views if (match := _match(view, members))]
+    matches = [match for view in views if (match := _match(view, labels))]
     if not matches:
         return None
     score, error = max(matches)
     return Alignment(
         score=score,
-        error=math.hypot(error, SPREAD_OF_ONE_EXAMPLE / math.sqrt(size)),
-        gain=float(np.sum(members * change)) / len(change),
+        error=math.hypot(error, SPREAD_OF_ONE_EXAMPLE / math.sqrt(max(size, FEWEST_EXAMPLES))),
+        gain=float(change[np.arange(len(change)), labels].mean()),
     )
 
 
-def _match(change: Vector, members: Vector) -> tuple[float, float] | None:
-    """Return the score and its error from the size of the validation data."""
-    centred = members - members.mean(axis=0)
-    match = centred.T @ change / np.maximum(np.linalg.norm(centred, axis=0), 1e-12)[:, None]
-    moved = np.linalg.norm(change, axis=0) * members.any(axis=0)
+def _match(change: Vector, labels: NDArray[np.integer]) -> tuple[float, float] | None:
+    """Return the score and its error from the size of the validation data.
+
+    Only the classes that occur in `labels` are compared, so no array outgrows `change`.
+    """
+    classes, rows_class, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    seen = change[:, classes]
+    sums = np.zeros((len(classes), len(classes)))
+    np.add.at(sums, rows_class, seen - seen.mean(axis=0))
+    match = sums / np.maximum(np.sqrt(counts * (1 - counts / len(labels))), 1e-12)[:, None]
+    moved = np.linalg.norm(seen, axis=0)
     strongest = float(moved @ np.abs(match).max(axis=0))
     # The classes that it mostly holds may be missing from the validation data.
     if not strongest or moved @ moved < np.sum(change**2) / 2:

@@ -25,7 +25,8 @@ class Lengths:
 
     Under a fixed number of steps, length does not depend on size; under whole epochs it grows as
     size^b, with b up to 1. The slope b comes from the cohort itself, by Theil and Sen's method,
-    and each silo gets the benefit of whichever end of its confidence interval suits it.
+    and each silo gets the benefit of whichever end of its confidence interval suits it. A
+    size below one example counts as one.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class Lengths:
     ) -> None:
         names = [name for name, norm in norms.items() if norm > 0]
         self._norms = np.log([norms[name] for name in names])
-        self._sizes = np.log([sizes[name] for name in names])
+        self._sizes = np.log([max(sizes[name], 1) for name in names])
         self._slopes = _slope_interval(self._sizes, self._norms, delta)
 
     def usual(self, size: float) -> tuple[float, float]:
@@ -66,7 +67,7 @@ class Lengths:
 
     def _at(self, size: float) -> np.ndarray:
         """Return each silo's log length as if it had this size, for each slope in the interval."""
-        return self._norms + np.outer(self._slopes, math.log(size) - self._sizes)
+        return self._norms + np.outer(self._slopes, math.log(max(size, 1)) - self._sizes)
 
 
 def _slope_interval(x: np.ndarray, y: np.ndarray, delta: float) -> np.ndarray:
