@@ -29,6 +29,7 @@ from fmfl_flower.deploy.trainer import Folders
 from fmfl_flower.errors import FmflError, gist
 from fmfl_flower.federation.member import Purse
 from fmfl_flower.mechanism.terms import to_major
+from fmfl_flower.terminal import printable_lines
 from fmfl_flower.training.task import TaskSpec
 
 TASK_FILE = "task.json"
@@ -51,7 +52,8 @@ def data(folders: Folders) -> str:
 
     source = SiloSettings.read(folders.settings).data.inside(folders.data)
     task = _task(folders)
-    return f"{len(load_corpus(source, task=task).train):,} examples for {task.kind}"
+    corpus = load_corpus(source, task=task).without_test()
+    return f"{len(corpus.train):,} examples for {task.kind}\n{corpus.inventory}"
 
 
 def model(folders: Folders) -> str:
@@ -141,7 +143,7 @@ def report(checks: Iterable[tuple[str, Check]]) -> bool:
         try:
             print(f"ok    {name}: {check()}")
         except (ValueError, TypeError, OSError, httpx.HTTPError) as error:
-            print(f"FAIL  {name}: {error}")
+            print(printable_lines(f"FAIL  {name}: {error}"))
             passed = False
     return passed
 

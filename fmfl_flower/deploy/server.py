@@ -14,17 +14,15 @@ from fmfl_flower.deploy.grid import PromptGrid, await_silos
 from fmfl_flower.deploy.link import ROSTER
 from fmfl_flower.deploy.roster import Roster
 from fmfl_flower.deploy.runs import enrol, on_record, standings_before
+from fmfl_flower.deploy.validation import draw_rows
 from fmfl_flower.settings import settings_from_run_config
-from fmfl_flower.simulation.partition import stratified_order
-from fmfl_flower.simulation.split import strata_of
+from fmfl_flower.terminal import printable
 
 app = ServerApp()
 
 
 @app.main()
 def main(flower_grid: Grid, context: Context) -> None:
-    import numpy as np
-
     from fmfl_flower.training.corpus import load_corpus
 
     logging.getLogger("flwr").setLevel(logging.WARNING)
@@ -41,15 +39,13 @@ def main(flower_grid: Grid, context: Context) -> None:
         return connected
 
     corpus = load_corpus(settings.validation_data)
-    task, rng = corpus.task, np.random.default_rng(settings.seed)
+    task = corpus.task
     rows = sum(each.size or len(corpus.train) for each in enrolments.values())
     examples = examples_a_round(settings, silos=len(enrolments), rows=rows)
     size = validation_size(settings, task, examples=examples)
-    order = stratified_order(strata_of(corpus.train), rng)
-    validation = corpus.train.select(np.sort(order[:size]))
-    # Updates are not judged on the rest, so it gives an unbiased figure for the report.
-    rest = order[size : size + settings.validation.test_size]
-    test = corpus.train.select(np.sort(rest)) if len(rest) >= size else None
+    test_size = settings.validation.test_size
+    drawn = draw_rows(corpus, out, size=size, test_size=test_size, seed=settings.seed)
+    print(corpus.without_test().inventory, *map(printable, drawn.notes), sep="\n", flush=True)
     trainer = load_trainer(settings, task)
 
     members = Roster.read(ROSTER).silos
@@ -61,8 +57,9 @@ def main(flower_grid: Grid, context: Context) -> None:
         out,
         trainer=trainer,
         task=task,
-        validation=validation,
-        test=test,
+        validation=drawn.validation,
+        test=drawn.test,
+        files=drawn.files,
         names=names,
         enrolments=enrolments,
         timeout=config["timeout"],

@@ -107,8 +107,10 @@ def _site(run: str, plan: Plan, data: SiloData, folder: Path, device: str | None
     """Read the data once a run."""
     from fmfl_flower.training.corpus import load_corpus
 
-    rows = load_corpus(data.inside(folder), task=plan.task).train
-    return client.prepare_site("silo", rows, client.planned_trainer(plan, device=device), seed=0)
+    corpus = load_corpus(data.inside(folder), task=plan.task).without_test()
+    print(corpus.inventory, flush=True)  # to the silo's own log, which the operator cannot read
+    trainer = client.planned_trainer(plan, device=device)
+    return client.prepare_site("silo", corpus.train, trainer, seed=0)
 
 
 def _without_simulated_faults(
