@@ -141,6 +141,7 @@ def _labels(part: Columns) -> Categories:
     assert part.target is not None
     found = Categories.of(part.table, part.target)
     labels.require_whole_rows(part, found)
+    labels.require_no_total(part, found)
     return found
 
 
@@ -162,6 +163,7 @@ def _describe(
             f"{parts[0].target!r} has {len(classes):,} ({listed(classes, most=3)})."
         )
     labels.compare_tables(columns, notes)
+    labels.note_placeholders(classes, notes)
     task = TaskSpec(kind=kind, classes=classes)
     if not sees:
         return task

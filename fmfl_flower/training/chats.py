@@ -32,6 +32,18 @@ class Chat(list[Turn]):
         """The fields of its turns that were not read."""
 
 
+def last_speaker(cell: Any) -> str | None:
+    """Return the role of a chat's last turn, or None if the cell holds no chat."""
+    try:
+        turns = json.loads(cell) if isinstance(cell, str) and "[" in cell[:9] else cell
+        if not isinstance(turns, list):
+            return None
+        speakers = [_speaker(turn) for turn in turns if isinstance(turn, dict)]
+    except (ValueError, KeyError, AttributeError, RecursionError):
+        return None
+    return ROLES.get(speakers[-1], speakers[-1]) if speakers else None
+
+
 def read_turns(place: str, cell: Any) -> Chat:
     try:
         given = _unpacked(cell)
@@ -65,8 +77,12 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
+def _speaker(turn: dict[str, Any]) -> str:
+    return (turn.get("role") or turn["from"]).strip().lower()
+
+
 def _turn(place: str, given: dict[str, Any]) -> Turn:
-    speaker = (given.get("role") or given["from"]).strip().lower()
+    speaker = _speaker(given)
     role = ROLES.get(speaker, speaker)
     content = given.get("content", given.get("value"))
     calls = given.get("tool_calls") or given.get("function_call")

@@ -1,6 +1,5 @@
 """Which task a table is for, which of its columns matter, and how to read them."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from itertools import permutations
 from typing import Any
 
 from fmfl_flower.errors import FmflError
-from fmfl_flower.training.chats import Chat, read_tools, read_turns
+from fmfl_flower.training.chats import Chat, last_speaker, read_tools, read_turns
 from fmfl_flower.training.data_settings import DataSettings
 from fmfl_flower.training.image_folders import LEVELS
 from fmfl_flower.training.inventory import listed
@@ -91,7 +90,7 @@ class Columns:
             asked, added = filled(place, self.input, prompt), as_text(context)
             content = f"{asked}\n\n{added}" if added.strip() else asked
             chat = Chat([{"role": "user", "content": content}])
-        if self.target and self.chat and _is_chat(response):
+        if self.target and last_speaker(response):
             answers = read_turns(place, response)
             chat = Chat(chat + answers, unused=chat.unused | answers.unused)
         elif self.target and (as_text(response).strip() or chat[-1]["role"] != "assistant"):
@@ -153,8 +152,10 @@ def find_columns(
     system, tools = _pick(free, SYSTEMS), _pick(free, TOOLS)
 
     chat = source or _pick(free, CHATS) or _pick(free, PROMPTS)
-    if kind in (None, TUNING) and chat and _is_chat(table.first(chat)):
-        target = (target or _pick(free, RESPONSES)) if labelled else None
+    if kind in (None, TUNING) and chat and (speaker := last_speaker(table.first(chat))):
+        # Beside a finished chat, a column such as `answer` is a note on it.
+        response = None if speaker == "assistant" else _pick(free, RESPONSES)
+        target = (target or response) if labelled else None
         if labelled and not target:
             _refuse_preferences(table, free)
         return Columns(table, TUNING, chat, target, None, system, tools, chat=True)
@@ -223,6 +224,8 @@ def _find_target(table: Table, free: list[str], kind: Kind | None) -> str:
     if target := _only([name for name in (label, response) if name]):
         return target
     _refuse_preferences(table, free)
+    if kind in (None, TUNING) and (chat := _pick(free, CHATS)):
+        read_turns(table.places([0])[0], table.first(chat))  # says what a chat must look like
     if table.columns[1:] == list(LEVELS):
         outer, inner = (listed(table.data.column(level).unique().to_pylist()) for level in LEVELS)
         raise FmflError(
@@ -264,14 +267,6 @@ def _is_prose(table: Table, column: str) -> bool:
     """Whether it could be the input, and is no row number or date left when the text is missing."""
     words = as_text(table.first(column))
     return "id" not in plain(column).split("_") and any(map(str.isalpha, words))
-
-
-def _is_chat(cell: Any) -> bool:
-    try:
-        turns = json.loads(cell) if isinstance(cell, str) else cell
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(turns, list) and any(isinstance(turn, dict) for turn in turns)
 
 
 def _listing(table: Table) -> str:

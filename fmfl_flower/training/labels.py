@@ -25,6 +25,10 @@ STEPS_OF_A_SCALE = 11
 LETTERS_OF_AN_ALPHABET = 10
 NUMBER = re.compile(r"[-+−]?[$€£]?(\d[\d ,.']*|[.,]\d+)(e[-+]?\d+)? ?[%€]?", re.IGNORECASE)
 WHOLE = re.compile(r"(-?\d+)(?:\.0+|,00?)?")
+SCIENTIFIC = re.compile(r"-?\d(\.\d+)?e\+0\d", re.IGNORECASE)
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL)!)")
+MISSING = re.compile(r"nan|n/?a|<na>|null|none|inf|\?|-", re.IGNORECASE)
+TOTAL = re.compile(r"(grand )?(totals?|sum|count):?", re.IGNORECASE)
 CLASS_COLUMNS = ("label", "class", "category", "intent", "topic")
 AS_CLASSES = "If they are classes, set data.task={}."
 
@@ -56,6 +60,11 @@ class Categories:
         for name in names:
             if not identity(name):
                 filled(found.place(name), column, None)
+            if SPREADSHEET_ERROR.fullmatch(name):
+                raise FmflError(
+                    f"{found.place(name)}: {column!r} is {name}, a spreadsheet's error. Fill it "
+                    "in or remove the row."
+                )
             if re.fullmatch(r"""\[(\s*(["'].*["']|[\d\s,.]*)\s*)]|\{".*}""", name, re.DOTALL):
                 raise _several_labels(found.place(name), column)
         return found
@@ -88,6 +97,8 @@ def identity(name: str) -> str:
     if not name.isascii():
         name = "".join(c for c in name if unicodedata.category(c) != "Cf")
     name = " ".join(name.split())
+    if SCIENTIFIC.fullmatch(name):
+        name = str(float(name))
     if whole := WHOLE.fullmatch(name):
         return whole[1]
     return name.lower() if name.lower() in ("true", "false") else name
@@ -182,6 +193,25 @@ def _combination(names: Iterable[str]) -> str | None:
     words = {name: set(re.split(r"[\s/+&]+", name)) for name in parts}
     joined = [name for name, each in words.items() if len(each) > 1 and each <= whole]
     return joined[0] if len(joined) > 1 else None
+
+
+def note_placeholders(classes: Sequence[str], notes: list[str]) -> None:
+    """They stay classes, since `NA` may be North America."""
+    suspects = [name for name in classes if MISSING.fullmatch(name)]
+    suspects += ["-1"] * (len(classes) > 3 and "-1" in classes and "-2" not in classes)
+    if suspects:
+        notes.append(
+            f"These are read as classes: {listed(list(map(repr, suspects)))}. If they mark a "
+            "missing label, remove their rows."
+        )
+
+
+def require_no_total(part: Columns, labels: Categories) -> None:
+    last = [len(part.table) - 1]
+    [text], label = part.table.cells(part.input, last), labels.names[labels.codes[-1]]
+    is_own_class = np.count_nonzero(labels.codes == labels.codes[-1]) == 1
+    if isinstance(text, str) and TOTAL.fullmatch(text) and is_own_class and NUMBER.fullmatch(label):
+        raise FmflError(f"{part.table.places(last)[0]} is a total, and no example. Remove it.")
 
 
 def compare_tables(columns: Sequence[Categories], notes: list[str]) -> None:

@@ -77,6 +77,9 @@ def test_a_file_as_people_save_it_gives_the_clean_result(save, name, text):
         ("a.jsonl", '{"text": "x", "label": ["a"]}\n{"text": "y", "label": ["b"]}', "one value"),
         ("a.parquet", "not Parquet", "Cannot read a.parquet"),
         ("a.xlsx", "no workbook", "Cannot read a.xlsx"),
+        ("a.csv", "text,label\nx,0\ny,1\nz,1\nTotal,2\n", "line 5 is a total"),
+        ("a.csv", CLEAN + "x,#N/A\n", "line 5: 'label' is #N/A, a spreadsheet's error"),
+        ("a.jsonl", '{"messages": [{"speaker": "a", "says": "b"}]}', "a chat is a list of"),
         ("a.docx", "", "is not a CSV, JSON Lines, Excel or Parquet file"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "Cannot read a.csv.gz"),
         ("a.csv", CLEAN + '"so good,food\nbad,NA\nshe said no",NA\n', "line 5: a quote joins 3"),
@@ -106,6 +109,7 @@ def test_labels_stay_the_text_that_they_are(save):
         save("a.jsonl", [{"text": "x", "label": 1 if y == "1" else y} for y in labels])
     )
     assert contents(from_csv) == contents(from_json) == [("x", label) for label in labels]
+    assert "read as classes: 'NA', 'None'. If they mark" in str(from_csv.inventory)
     assert from_csv.task.classes[:4] == ("01", "1", "2", "10")
 
 
@@ -244,6 +248,9 @@ ASKED = [{"role": "user", "content": "Add.\n\n2 2"}, {"role": "assistant", "cont
             ]
         },
         {"prompt": ASKED[:1], "completion": ASKED[1:]},
+        {"prompt": ASKED[:1], "completion": "4"},
+        {"prompt": "Add.\n\n2 2", "completion": ASKED[1:]},
+        {"messages": ASKED, "answer": "four"},
     ],
 )
 def test_the_usual_layouts_of_instructions_give_one_chat(save, row):

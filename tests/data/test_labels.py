@@ -20,6 +20,7 @@ from tests.data.reading import contents, inputs, load, table
     [
         (("0", "1"), ("0.0", "1.0")),
         (("0", "1"), ("0,0", "1.00")),
+        (("0", "1"), ("0E+00", "1.000000000000000000e+00")),
         (("false", "true"), ("FALSE", "True")),
         (("no way", "yes"), ("no\u00a0way", "\ufeffyes\u200b")),
     ],
