@@ -18,7 +18,7 @@ from fmfl_flower.training.records import as_text, plain
 from fmfl_flower.training.rows import Indices
 from fmfl_flower.training.tables import Table
 
-# Screening holds matrices of classes × classes and of validation rows × classes.
+# Screening holds a logit for each class and validation row, and those rows grow with the classes.
 MOST_CLASSES = 5_000
 # Up to this many different numbers can be a scale, such as half stars.
 STEPS_OF_A_SCALE = 11
