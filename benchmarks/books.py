@@ -22,7 +22,7 @@ from fmfl_flower.ledger.book import Ledger
 from fmfl_flower.ledger.keys import public_hex
 from fmfl_flower.ledger.reading import read_entries
 from fmfl_flower.ledger.receipts import sign_acceptance
-from fmfl_flower.ledger.records import Closing, Line, Opening, Round
+from fmfl_flower.ledger.records import Line, Opening, Round
 from tests.books.drafts import START, commit, opening
 from tests.books.toy import federate
 
@@ -59,8 +59,6 @@ def widen(source: Path, target: Path, *, silos: int) -> tuple[list[float], list[
                 commit(ledger, entry.round, lines, cost=cost, metrics=entry.metrics)
                 seconds.append(time.perf_counter() - began)
                 memory.append(psutil.Process().memory_info().rss)
-            elif isinstance(entry, Closing):
-                ledger.finish(Closing(stopped_because=entry.stopped_because))
     return seconds, memory
 
 

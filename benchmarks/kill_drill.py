@@ -22,6 +22,7 @@ from benchmarks.forked import Command, finish
 from benchmarks.miniature import TINY, random_vit
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.reading import read_entries
+from fmfl_flower.ledger.store import holds_run
 from fmfl_flower.ledger.summary import summarise
 
 JOB = [
@@ -55,7 +56,7 @@ def drill(scratch: Path, job: Sequence[str], *, kills: int) -> Iterator[tuple[in
             continue  # it had finished
         kills -= 1
         rounds = _rounds_in(out)
-        finish(*run, out, "--resume")
+        finish(*run, out, *["--resume"] * holds_run(out))
         yield rounds, outcome(out) == expected
 
 

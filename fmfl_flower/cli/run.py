@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from fmfl_flower.errors import FmflError
+from fmfl_flower.terminal import printable_lines
 
 commands = typer.Typer()
 
@@ -48,15 +48,12 @@ def run(
     from rich.console import Console
 
     from fmfl_flower.app.display import describe, print_summary
-    from fmfl_flower.app.folder import LEDGER, SETTINGS, choose_folder
+    from fmfl_flower.app.folder import SETTINGS, choose_folder
     from fmfl_flower.settings import load_settings
 
     folder = choose_folder(out, resume=resume)
-    if resume and source is None:
-        if (folder / SETTINGS).exists():
-            source = str(folder / SETTINGS)
-        elif not overrides and not (folder / LEDGER).exists():
-            raise FmflError(f"{folder} holds no run to resume")
+    if resume and source is None and (folder / SETTINGS).exists():
+        source = str(folder / SETTINGS)
     settings = load_settings(source, overrides or ())
 
     from fmfl_flower.simulation.local import run_local
@@ -81,7 +78,7 @@ def run(
         hint = (
             f" To go on: fmfl run --resume --out {folder}" if (folder / SETTINGS).exists() else ""
         )
-        typer.echo(f"Interrupted.{hint}", err=True)
+        typer.echo(printable_lines(f"Interrupted.{hint}"), err=True)
         raise typer.Exit(INTERRUPTED) from None
     terminal = Console()
     print_summary(summary, folder, terminal if terminal.is_terminal else Console(width=140))
@@ -103,6 +100,6 @@ def _progress(rounds: int) -> Iterator[Callable[[str], None]]:
             if console.is_terminal and (found := ROUND_LINE.fullmatch(line)):
                 bar.update(task, completed=int(found[1]), description=found[2])
             else:
-                console.print(line)
+                console.print(printable_lines(line))
 
         yield note

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
+from fmfl_flower.app.resuming import SPLIT
 from fmfl_flower.app.server import serve
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.records import Round
@@ -47,7 +48,7 @@ def direct(
         artefacts=artefacts,
         on_round=on_round,
         silo_memory=SiloMemory(grid, names),
-        files={"split.json": cohort.split.to_json()},
+        files={SPLIT: cohort.split.to_json()},
     )
 
 

@@ -3,6 +3,8 @@
 import sys
 import time
 from functools import lru_cache, partial
+from pathlib import Path
+from textwrap import indent
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
@@ -11,11 +13,13 @@ from rich.console import Console
 from fmfl_flower.app.client import planned_trainer
 from fmfl_flower.app.display import describe, print_summary
 from fmfl_flower.app.folder import choose_folder
+from fmfl_flower.app.resuming import stored_split
 from fmfl_flower.app.server import load_trainer
 from fmfl_flower.settings import Settings, settings_from_run_config
 from fmfl_flower.simulation.cohort import assemble
 from fmfl_flower.simulation.director import direct, roll_call
 from fmfl_flower.simulation.silos import Silos, silo_app
+from fmfl_flower.terminal import printable_lines
 
 # Marks our lines among Flower's and Ray's.
 MARK = "fmfl: "
@@ -40,7 +44,7 @@ def main(grid: Grid, context: Context) -> None:
     settings = _for_nodes(settings, len(answers))
     silos_have = any(answer["gpu"] for answer in answers)
     settings = on_silos_device(settings, server_has=server_has, silos_have=silos_have)
-    cohort = assemble(settings)
+    cohort = assemble(settings, stored_split=stored_split(folder))
     _say(str(cohort))
     summary = direct(
         grid,
@@ -77,7 +81,7 @@ def _for_nodes(settings: Settings, nodes: int) -> Settings:
 
 
 def _say(line: str) -> None:
-    print(MARK + line, flush=True)
+    print(indent(printable_lines(line), MARK), flush=True)
 
 
 def _has_gpu() -> bool:
@@ -93,8 +97,11 @@ def _silos_for(context: Context) -> Silos:
 # A Ray actor serves many nodes for a whole run, so these load the data and the model once.
 @lru_cache(maxsize=1)
 def _silos(run_config: tuple, nodes: int) -> Silos:
-    settings = _for_nodes(settings_from_run_config(dict(run_config)), nodes)
-    return Silos(assemble(settings), partial(planned_trainer, device=settings.train.device))
+    config = dict(run_config)
+    settings = _for_nodes(settings_from_run_config(config), nodes)
+    split = stored_split(Path(config["out"]).expanduser()) if config.get("resume") is True else None
+    cohort = assemble(settings, stored_split=split)
+    return Silos(cohort, partial(planned_trainer, device=settings.train.device))
 
 
 client_app = silo_app(_silos_for, facts=lambda: {"gpu": _has_gpu()})

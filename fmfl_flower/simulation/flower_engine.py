@@ -8,6 +8,7 @@ from pathlib import Path
 import tomli_w
 
 from fmfl_flower.app.folder import choose_folder
+from fmfl_flower.app.resuming import stored_split
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.summary import Summary, summarise
 from fmfl_flower.settings import Settings, to_toml
@@ -28,7 +29,7 @@ def run_on_flower(
     """Run a simulation into `out`, on a Ray of its own or on the cluster at $RAY_ADDRESS."""
     folder = choose_folder(out, resume=resume)
     # Loading the data here reports a fault in it before Ray takes its time to start.
-    silos = len(assemble(settings).members)
+    silos = len(assemble(settings, stored_split=stored_split(folder)).members)
 
     def relay(line: str) -> None:
         if line.startswith(flower_apps.MARK):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fmfl_flower.app.folder import choose_folder
+from fmfl_flower.app.resuming import stored_split
 from fmfl_flower.app.server import load_trainer
 from fmfl_flower.ledger.records import Round
 from fmfl_flower.ledger.summary import Summary
@@ -38,7 +39,7 @@ def run_local(
     no adapter, no report, and nothing to resume from.
     """
     folder = choose_folder(out, resume=resume)
-    cohort = assemble(settings, corpus)
+    cohort = assemble(settings, corpus, stored_split=stored_split(folder))
     on_note(str(cohort))
     loaded = trainer or load_trainer(settings, cohort.corpus.task)
     lockstep = Lockstep(loaded)
