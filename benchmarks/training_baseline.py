@@ -12,6 +12,7 @@ import torch
 import transformers
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from torch.nn.utils.rnn import pad_sequence
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from fmfl_flower.training.backbone import AUTO_CLASSES, loading
 from fmfl_flower.training.jobs import Vector
@@ -41,20 +42,24 @@ class PlainPeft:
         self.model.to(self.device).eval()
         self.options: dict[str, Any] = {}
         if self.kind == "image-classification":
-            self.processor = transformers.ViTImageProcessorPil.from_pretrained(folder)
+            self.processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
             if base.config.model_type in ("vit", "deit"):
                 resized = base.config.image_size != card["model"]["resolution"]
                 self.options = {"interpolate_pos_encoding": resized}
         else:
             self.processor = transformers.AutoTokenizer.from_pretrained(folder)
-            base.config.pad_token_id, base.config.use_cache = self.processor.pad_token_id, False
+            if classes:
+                for config in (base.config, base.config.get_text_config()):
+                    config.pad_token_id = self.processor.pad_token_id
+            base.config.get_text_config().use_cache = False
 
     def encode(self, value: Any, label: int | None) -> Tensors:
         if self.kind == "image-classification":
-            example = {"pixel_values": self.processor(value).pixel_values[0], "labels": label}
+            inputs = self.processor(value, return_tensors="pt")
+            example = {key: part[0] for key, part in inputs.items()}
+            example["labels"] = label
         elif self.kind == "text-classification":
-            tokens = self.processor(value, truncation=True).input_ids
-            example = {"input_ids": tokens, "attention_mask": [1] * len(tokens), "labels": label}
+            example = {**self.processor(value, truncation=True), "labels": label}
         else:
             chat = self.processor.apply_chat_template
             prompt = len(chat(value[:-1], add_generation_prompt=True, return_dict=False))
@@ -82,6 +87,20 @@ class PlainPeft:
         state = {PEFT_PREFIX + name: torch.tensor(tensor) for name, tensor in tensors.items()}
         set_peft_model_state_dict(self.model, state)
 
+    def gradient(self) -> Vector:
+        """What the last backward pass left, in the order of the flat adapter."""
+        grads = {
+            name: torch.zeros_like(weight) if weight.grad is None else weight.grad
+            for name, weight in self.model.named_parameters()
+        }
+        return self._flat(grads)
+
+    def _flat(self, weights: Tensors | None = None) -> Vector:
+        state = get_peft_model_state_dict(self.model, weights, save_embedding_layers=False)
+        return self.layout.pack(
+            {name: state[PEFT_PREFIX + name].cpu().numpy() for name in self.layout.shapes}
+        )
+
     def train(self, adapter: Vector, batches: Sequence[Tensors], *, bf16: bool = False) -> Vector:
         self.wear(adapter)
         kind = torch.optim.AdamW if self.settings.optimiser == "adamw" else torch.optim.SGD
@@ -93,7 +112,4 @@ class PlainPeft:
             loss.backward()
             optimiser.step()
             optimiser.zero_grad()
-        state = get_peft_model_state_dict(self.model, save_embedding_layers=False)
-        return self.layout.pack(
-            {name: state[PEFT_PREFIX + name].cpu().numpy() for name in self.layout.shapes}
-        )
+        return self._flat()

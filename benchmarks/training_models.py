@@ -1,6 +1,5 @@
 """Models with random weights and made-up data, for timings and tests that need no download."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,8 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
 from fmfl_flower.training.backbone import AUTO_CLASSES, loading
 from fmfl_flower.training.task import Kind, TaskSpec
@@ -23,15 +23,41 @@ def save_random_model(folder: Path, kind: Kind, architecture: str, **shape: Any)
     with loading(architecture):
         getattr(transformers, AUTO_CLASSES[kind]).from_config(config).save_pretrained(folder)
     if kind == "image-classification":
-        size = {"size": getattr(config, "image_size", 64)}
-        (folder / "preprocessor_config.json").write_text(json.dumps(size))
+        _processor_for(config).save_pretrained(folder)
     else:
-        vocabulary = {word: number for number, word in enumerate(SPECIAL + WORDS)}
+        # Qwen's tokenizer ignores the saved one's rules, and spells words from single letters.
+        letters = (
+            list("w0123456789") if getattr(config.get_text_config(), "vocab_size", 0) > 100 else []
+        )
+        vocabulary = {word: number for number, word in enumerate(SPECIAL + WORDS + letters)}
         words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unknown>"))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+        if kind == "text-classification" and getattr(config, "is_encoder_decoder", False):
+            # Such a model reads its class from the last token, which must end the text.
+            words.post_processor = processors.TemplateProcessing("$A <end>", None, [("<end>", 1)])
+            tokenizer = transformers.PreTrainedTokenizerFast(
+                tokenizer_object=words, eos_token="<end>", pad_token="<unknown>"
+            )
+        else:
+            tokenizer = transformers.PreTrainedTokenizerFast(
+                tokenizer_object=words, eos_token="<end>"
+            )
         tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def _processor_for(config: Any) -> Any:
+    """The family's own processor, at the model's size and with a margin if it crops one."""
+    name = IMAGE_PROCESSOR_MAPPING_NAMES.get(config.model_type, {}).get("pil")
+    kind = getattr(transformers, name or "ViTImageProcessorPil")
+    side = getattr(getattr(config, "vision_config", config), "image_size", 64)
+    side = side if isinstance(side, int) else side[0]
+    if hasattr(kind, "max_num_patches"):
+        return kind(max_num_patches=16)
+    crops = getattr(kind, "do_center_crop", False) and not hasattr(kind, "crop_pct")
+    edge = side + side // 8 if crops else side
+    size = dict.fromkeys(kind.size, edge)
+    return kind(size=size, crop_size={"height": side, "width": side})
 
 
 def random_data(kind: Kind, rows: int, *, size: int, classes: int) -> tuple[TaskSpec, list, Any]:

@@ -1,6 +1,7 @@
 """Commands that put a run's model to use."""
 
 import csv
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Annotated
 import typer
 
 from fmfl_flower.errors import FmflError
+from fmfl_flower.terminal import printable
 
 commands = typer.Typer()
 
 PANEL = "The model"
+# Tabs and line breaks are part of a text. The other control characters steer a terminal.
+CONTROLS = re.compile(r"(?![\t\n]|\r\n)[\x00-\x1f\x7f-\x9f]")
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or an adapter's.")]
 
 
@@ -65,5 +69,10 @@ def predict(
         rows = prediction.answer(folder, sources, max_tokens=max_tokens)
         header = ["prompt", "response"]
     for number, row in enumerate(rows):
+        cells = [inert(_without_controls(cell)) for cell in row]
         # The header waits for the first row, so that a failure prints nothing but its message.
-        table.writerows([map(inert, row)] if number else [header, map(inert, row)])
+        table.writerows([cells] if number else [header, cells])
+
+
+def _without_controls(cell: object) -> object:
+    return CONTROLS.sub(lambda found: printable(found[0]), cell) if isinstance(cell, str) else cell

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fmfl_flower.training.adapted import AdaptedModel
 from fmfl_flower.training.graphs import Replayer, Tensors
-from fmfl_flower.training.lora import SharedModel
-from fmfl_flower.training.objective import IGNORED, Batch, Objective, Pick
+from fmfl_flower.training.objective import IGNORED, Batch, Pick
 from fmfl_flower.training.shortcuts import blocks_of
 
 # Beyond these, a larger group is no faster: a CPU's caches overflow, and a GPU is already full.
@@ -24,15 +24,15 @@ WORK_THAT_REPAYS_COMPILING = 1e16
 
 
 class Engine:
-    def __init__(self, shared: SharedModel, objective: Objective) -> None:
-        self._shared, self._objective = shared, objective
-        self.device = objective.device
+    def __init__(self, adapted: AdaptedModel) -> None:
+        self._adapted, self._objective = adapted, adapted.objective
+        self.device = self._objective.device
         self.on_gpu = self.device.type == "cuda"
-        self.token_budget = _tokens_that_fit(shared.model) if self.on_gpu else CPU_TOKENS
+        self.token_budget = _tokens_that_fit(adapted.model) if self.on_gpu else CPU_TOKENS
+        self._records = self.on_gpu and adapted.compiles
         self._step: Callable[..., Tensors] = self._differentiate
-        if self.on_gpu:
+        if self._records:
             self._step = Replayer(self._differentiate)
-        self._separates: bool | None = None
         self._compiled_silos: int | None = None
 
     def groups(self, picks: Sequence[Pick], *, width: int) -> Iterator[tuple[list[int], Batch]]:
@@ -49,54 +49,31 @@ class Engine:
             )
             if not self.on_gpu:
                 size = _least_wasteful_size([lengths[at] * width for at in waiting[:size]])
-            if size > 1 and not self._keeps_silos_apart(picks[waiting[0]]):
-                size = 1
             group, waiting = waiting[:size], waiting[size:]
             members = [picks[at] for at in group]
             needed = width if self.on_gpu else max(len(pick.rows) for pick in members)
             yield group, self._objective.collate(members, width=needed)
 
     def _group_size(self, silos: int, tokens_each: int) -> int:
+        if not self._adapted.batches_silos:
+            return 1
         size = max(1, min(silos, self.token_budget // tokens_each))
         return 1 << (size.bit_length() - 1) if self.on_gpu else size
-
-    def _keeps_silos_apart(self, sample: Pick) -> bool:
-        """Whether a change to one silo's adapter leaves its neighbour's logits exactly the same.
-
-        It fails for a model that reorders its batch inside, such as a mixture of experts.
-        """
-        if self._separates is None:
-            batch = self._objective.collate([Pick(sample.shard, sample.rows[:2])] * 2, width=2)
-            shape = (3, self._shared.layout.size)
-            noise = 0.05 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
-            try:
-                both, other_second, other_first = (
-                    self.logits(noise[pair].to(self.device), batch)
-                    for pair in ([0, 1], [0, 2], [2, 1])
-                )
-                self._separates = both[0].equal(other_second[0]) and both[1].equal(other_first[1])
-            except RuntimeError:
-                self._separates = False
-        return self._separates
 
     @torch.no_grad()
     def logits(self, adapters: Tensor, batch: Batch) -> Tensor:
         """(silos, predictions, classes), in fp32."""
         with self._compiler(wanted=False):
-            return self._forward(adapters, batch.inputs)
+            return self._adapted.logits(adapters, batch.inputs)
 
     def gradients(self, adapters: Tensor, batch: Batch) -> Tensors:
         """Each silo's mean loss, and its gradient by that silo's adapter."""
         return self._step(adapters, batch.targets, *batch.inputs)
 
-    def _forward(self, adapters: Tensor, inputs: Tensors) -> Tensor:
-        with self._shared.wearing(adapters):
-            return self._objective.logits(*inputs).float().unflatten(0, (len(adapters), -1))
-
     def _differentiate(self, adapters: Tensor, targets: Tensor, *inputs: Tensor) -> Tensors:
         adapters = adapters.detach().requires_grad_()
         with torch.enable_grad(), self._compiler(wanted=len(adapters) == self._compiled_silos):
-            totals = summed_loss(self._forward(adapters, inputs), targets)
+            totals = summed_loss(self._adapted.logits(adapters, inputs), targets)
             losses = totals / (targets != IGNORED).sum(dim=1)
             (gradients,) = torch.autograd.grad(losses.sum(), adapters)
         return losses.detach(), gradients
@@ -107,16 +84,16 @@ class Engine:
         The few silos left over in a round run uncompiled, so their number never causes a compile.
         The blocks are compiled one by one; they are alike, so the compiler works on only a few.
         """
-        if not (self.on_gpu and self._objective.compiles) or self._compiled_silos is not None:
+        if not (self._records and self._objective.compiles) or self._compiled_silos is not None:
             return
         if force or steps * tokens_each * self._parameters >= WORK_THAT_REPAYS_COMPILING:
             self._compiled_silos = self._group_size(silos, tokens_each)
-            for block in blocks_of(self._shared.model):
+            for block in blocks_of(self._adapted.model):
                 block.compile(options={"deterministic": True})
 
     @cached_property
     def _parameters(self) -> int:
-        return sum(weight.numel() for weight in self._shared.model.parameters())
+        return sum(weight.numel() for weight in self._adapted.model.parameters())
 
     def _compiler(self, *, wanted: bool) -> Any:
         if wanted or self._compiled_silos is None:

@@ -1,8 +1,6 @@
 """Image classification. Images are kept as uint8, and enlarged and normalised on the device."""
 
-import json
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +9,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
-from transformers import ImageProcessingMixin
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from fmfl_flower.errors import FmflError
-from fmfl_flower.training import shortcuts
-from fmfl_flower.training.backbone import loading
+from fmfl_flower.training import pixels
 from fmfl_flower.training.objective import Batch, Objective, Pick
 from fmfl_flower.training.pictures import decode
 from fmfl_flower.training.rows import Rows
@@ -26,7 +23,6 @@ from fmfl_flower.training.task import TaskSpec
 # Their position embeddings can be interpolated to any resolution, once.
 PLAIN_VITS = {"vit", "deit", "dinov2", "dinov2_with_registers"}
 CONVOLUTIONAL_STRIDE = 32
-USUAL_RESOLUTION = 224
 
 
 class _MixedSizes(Exception):
@@ -34,86 +30,124 @@ class _MixedSizes(Exception):
 
 
 class ImageClassification(Objective):
-    def __init__(self, model: Any, settings: ModelSettings, task: TaskSpec) -> None:
-        super().__init__(model)
-        with loading(model.name_or_path):
-            stock, _ = ImageProcessingMixin.get_image_processor_dict(model.name_or_path)
-        normalises = stock.get("do_normalize", True)
-        self._mean = stock.get("image_mean", [0.5] * 3) if normalises else [0.0] * 3
-        self._std = stock.get("image_std", [0.5] * 3) if normalises else [1.0] * 3
-        mean, std = self.upload(np.array([self._mean, self._std], np.float32).reshape(2, -1, 1, 1))
-        self._gain, self._offset = 1 / (255 * std), -mean / std
+    def __init__(
+        self, model: Any, settings: ModelSettings, task: TaskSpec, source: str, revision: str | None
+    ) -> None:
+        super().__init__(model, task)
         self._dtype = model.dtype
-        self._side = settings.resolution or choose_resolution(model, stock, task.image_size)
+        self._has_batch_norm = any(isinstance(one, nn.BatchNorm2d) for one in model.modules())
+        stock = AutoImageProcessor.from_pretrained(
+            source, revision=revision, backend="pil", trust_remote_code=False
+        )
+        own = pixels.own_resolution(stock)
+        self._use(stock, settings.resolution or choose_resolution(model, own, task.image_size))
+        if model.config.model_type in PLAIN_VITS:
+            interpolate_positions(model, self._side)
+        elif self._side != own and not self._runs():
+            own = _fixed_size(model.config) or own
+            if settings.resolution not in (None, own):
+                raise FmflError(
+                    f"model.resolution is {self._side}, which this model does not take. "
+                    f"Its own is {own}."
+                )
+            self._use(stock, own)
         self.settings = settings.model_copy(update={"resolution": self._side})
-        set_resolution(model, self._side)
-        patch = model.config.patch_size if model.config.model_type in PLAIN_VITS else 16
-        self._tokens = (self._side // patch) ** 2 + 1
+
+    def _use(self, stock: Any, side: int) -> None:
+        self._side, self.processor = side, pixels.at_resolution(stock, side)
+        self._fast = pixels.find_fast_pixels(self.processor, side, self.device)
+        example = pixels.process(self.processor, pixels.probe_images()[0])
+        self._names = list(example)
+        self._record = np.dtype([(name, part.dtype, part.shape) for name, part in example.items()])
+        config = self.model.config
+        patch = config.patch_size if config.model_type in PLAIN_VITS else 16
+        self._tokens = (side // patch) ** 2 + 1
+
+    @torch.no_grad()
+    def _runs(self) -> bool:
+        try:
+            self.stock_logits(*self.collate([self.probe()], width=2).inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError):
+            return False
+        return True
 
     def encode(self, rows: Rows) -> Shard:
+        if self._fast is None:
+            values = joined(map(self._processed, _decoded(rows)), self._record)
+        else:
+            values = self._as_uint8(rows, self._fast.geometry)
+        return Shard(values, np.full(len(rows), self._tokens), rows.labels)
+
+    def _processed(self, image: Image.Image) -> NDArray[Any]:
+        return np.array(tuple(pixels.process(self.processor, image).values()), self._record)
+
+    def _as_uint8(self, rows: Rows, geometry: pixels.Geometry) -> NDArray[np.uint8]:
         """Small images of one size stay small. Any others are brought to the resolution now."""
         full = (self._side, self._side)
-        size = decode(*rows.read(rows.indices[:1])[0]).size if len(rows) else full
-        if max(size) > self._side:
-            size = full
-        try:
-            pixels = joined(self._decode(rows, size), np.uint8)
-        except _MixedSizes:
-            size = full
-            pixels = joined(self._decode(rows, size), np.uint8)
-        images = pixels.reshape(len(rows), size[1], size[0], 3)
-        return Shard(images, np.full(len(rows), self._tokens), rows.labels)
+        size = next(_decoded(rows.select([0]))).size if len(rows) else full
+        if size != full and max(size) <= self._side:
+            try:
+                return _stacked(_decoded(rows), size)
+            except _MixedSizes:
+                pass
+        return _stacked(map(geometry.apply, _decoded(rows)), full)
 
-    def _decode(self, rows: Rows, size: tuple[int, int]) -> Iterator[NDArray[np.uint8]]:
-        for block in rows.blocks():
-            for where, source in block:
-                image = decode(where, source)
-                if image.size != size:
-                    if size != (self._side, self._side):
-                        raise _MixedSizes
-                    image = image.resize(size, Image.Resampling.BICUBIC)
-                yield np.asarray(image)
+    def probe(self) -> Pick:
+        return Pick(self.encode(Rows.of(pixels.probe_images())), np.arange(2))
 
     def collate(self, picks: Sequence[Pick], *, width: int) -> Batch:
+        if self._has_batch_norm and len(picks) * width == 1:
+            # For a lone image in some memory layouts, torch gets batch norm's gradient wrong.
+            width = 2
+        targets = self.class_targets(picks, width=width)
+        parts = [shard.values[np.resize(rows, width)] for shard, rows in picks]
+        if self._fast is None:
+            records = np.concatenate(parts)
+            fields = (self.upload(records[name].copy()) for name in self._names)
+            inputs = (x.to(self._dtype) if x.is_floating_point() else x for x in fields)
+            return Batch(targets, tuple(inputs))
         shape = (len(picks), width, 3, self._side, self._side)
-        pixels = torch.empty(shape, dtype=self._dtype, device=self.device)
-        for place, (shard, rows) in zip(pixels, picks, strict=True):
-            images = self.upload(shard.values[np.resize(rows, width)]).permute(0, 3, 1, 2)
-            torch.addcmul(self._offset, enlarge(images, self._side), self._gain, out=place)
-        return Batch(self.class_targets(picks, width=width), (pixels.flatten(0, 1),))
+        batch = torch.empty(shape, dtype=self._dtype, device=self.device)
+        for place, images in zip(batch, parts, strict=True):
+            self._fast.finish(self.upload(images), out=place)
+        return Batch(targets, (batch.flatten(0, 1),))
 
-    def logits(self, *inputs: Tensor) -> Tensor:
-        return self.model(pixel_values=inputs[0]).logits
+    def stock_logits(self, *inputs: Tensor) -> Tensor:
+        return self.model(**dict(zip(self._names, inputs, strict=True))).logits
+
+    def unpadded_logits(self, *inputs: Tensor) -> Tensor:
+        examples = zip(*(part.split(1) for part in inputs), strict=True)
+        return torch.cat([self.stock_logits(*example) for example in examples])
 
     def padded(self, length: int) -> int:
         return length
 
-    def take_shortcuts(self) -> None:
-        shortcuts.drop_attention_mask(self.model)
-        shortcuts.multiply_patches(self.model)
-        shortcuts.skip_unread_tokens(self.model)
-
     def save_preprocessor(self, folder: Path) -> None:
-        processor = {
-            "image_processor_type": "ViTImageProcessor",
-            "do_convert_rgb": True,
-            "size": {"height": self._side, "width": self._side},
-            "resample": int(Image.Resampling.BICUBIC),
-            "image_mean": self._mean,
-            "image_std": self._std,
-        }
-        (folder / "preprocessor_config.json").write_text(json.dumps(processor, indent=2))
+        self.processor.save_pretrained(folder)
 
 
-def choose_resolution(model: Any, processor: dict[str, Any], image_size: int | None) -> int:
+def _decoded(rows: Rows) -> Iterator[Image.Image]:
+    return (decode(*example) for block in rows.blocks() for example in block)
+
+
+def _stacked(images: Iterable[Image.Image], size: pixels.Size) -> NDArray[np.uint8]:
+    def checked(image: Image.Image) -> NDArray[np.uint8]:
+        if image.size != size:
+            raise _MixedSizes
+        return np.asarray(image)
+
+    return joined(map(checked, images), np.uint8).reshape(-1, size[1], size[0], 3)
+
+
+def choose_resolution(model: Any, own: int, image_size: int | None) -> int:
     """The model's own resolution, or less where the images are small or there is no GPU.
 
     Enlarging helps a pretrained model, at a price. A GPU enlarges up to 7 times (32 px to 224),
     and a CPU up to twice and never beyond half of the usual resolution.
     """
     config = model.config
-    sizes = processor.get("crop_size") or processor.get("size") or USUAL_RESOLUTION
-    own = min(filter(None, sizes.values())) if isinstance(sizes, dict) else sizes
     if config.model_type in PLAIN_VITS:
         unit = config.patch_size
     elif _has_positions(model):
@@ -125,13 +159,9 @@ def choose_resolution(model: Any, processor: dict[str, Any], image_size: int | N
     return min(own, max(2, wanted // unit) * unit)
 
 
-def set_resolution(model: Any, side: int) -> None:
+def interpolate_positions(model: Any, side: int) -> None:
     """Interpolate a plain vision transformer's position embeddings now, and not at every step."""
     config = model.config
-    if config.model_type not in PLAIN_VITS:
-        if side != (own := _fixed_size(config) or side) and _has_positions(model):
-            raise FmflError(f"model.resolution is {side}, but this model takes only {own}.")
-        return
     if side % config.patch_size:
         raise FmflError(
             f"model.resolution is {side}, but must be a multiple of this model's patch size, "
@@ -154,23 +184,3 @@ def _fixed_size(config: Any) -> int | None:
 
 def _has_positions(model: nn.Module) -> bool:
     return any("pos" in name for name, _ in model.named_parameters())
-
-
-def enlarge(images: Tensor, side: int) -> Tensor:
-    """Pillow's bicubic resize as two matrix products, rounded after each as Pillow rounds."""
-    pixels = images.to(torch.float32, memory_format=torch.contiguous_format)
-    height, width = images.shape[2:]
-    if width != side:
-        pixels = (pixels @ _bicubic(width, side, images.device)).add_(0.5).floor_().clamp_(0, 255)
-    if height != side:
-        pixels = (
-            (_bicubic(height, side, images.device).T @ pixels).add_(0.5).floor_().clamp_(0, 255)
-        )
-    return pixels
-
-
-@cache
-def _bicubic(before: int, after: int, device: torch.device) -> Tensor:
-    identity = Image.fromarray(np.eye(before, dtype=np.float32))
-    weights = np.array(identity.resize((after, before), Image.Resampling.BICUBIC))
-    return torch.from_numpy(weights).to(device)

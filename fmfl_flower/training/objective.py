@@ -10,9 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fmfl_flower.training import shortcuts
 from fmfl_flower.training.rows import Indices, Rows
 from fmfl_flower.training.settings import ModelSettings
 from fmfl_flower.training.shard import Shard
+from fmfl_flower.training.task import TaskSpec
 
 IGNORED = -100
 """The target of padding."""
@@ -42,8 +44,8 @@ class Objective(ABC):
     """With the choices filled in that the user left open."""
     compiles = True
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, task: TaskSpec) -> None:
+        self.model, self.task = model, task
         self.device: torch.device = model.device
 
     @abstractmethod
@@ -54,12 +56,34 @@ class Objective(ABC):
         """Lay the picks one after another on the device, each padded to `width` examples."""
 
     @abstractmethod
-    def logits(self, *inputs: Tensor) -> Tensor:
-        """One row of logits for each target, in order."""
+    def probe(self) -> Pick:
+        """Two made-up examples, of unequal length if they are texts."""
 
     @abstractmethod
+    def stock_logits(self, *inputs: Tensor) -> Tensor:
+        """One row of logits for each target, in order, from an ordinary call of the model."""
+
+    @abstractmethod
+    def unpadded_logits(self, *inputs: Tensor) -> Tensor:
+        """`stock_logits` with each example run alone, as `transformers.pipeline` runs it."""
+
+    def logits(self, *inputs: Tensor) -> Tensor:
+        """`stock_logits` as the fast path computes them."""
+        return self.stock_logits(*inputs)
+
+    def check_model(self) -> None:  # noqa: B027
+        """Refuse a model that runs, but cannot learn this task."""
+
     def take_shortcuts(self) -> None:
         """Speed the model up in ways that spoil it for export."""
+        shortcuts.multiply_patches(self.model)
+        shortcuts.skip_unread_tokens(self.model)
+
+    def drop_attention_mask(self) -> None:
+        """Only a GPU gains from it, and only in a task whose fast path passes no mask."""
+        if self.device.type == "cuda" and self.compiles:
+            inputs = self.collate([self.probe()], width=2).inputs
+            shortcuts.drop_attention_mask(self.model, lambda: self.logits(*inputs))
 
     @abstractmethod
     def save_preprocessor(self, folder: Path) -> None: ...

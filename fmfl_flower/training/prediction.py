@@ -5,20 +5,25 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.training import pictures
 from fmfl_flower.training.assembly import join
+from fmfl_flower.training.backbone import choose_device
 from fmfl_flower.training.columns import find_columns, known_names
 from fmfl_flower.training.data_settings import DataSettings
 from fmfl_flower.training.export import merge
+from fmfl_flower.training.objective import Objective, Pick
+from fmfl_flower.training.packed import pack_frozen_layers
 from fmfl_flower.training.rows import Rows
-from fmfl_flower.training.saving import find_adapter, read_tensors
-from fmfl_flower.training.settings import TrainSettings
+from fmfl_flower.training.shard import Shard
 from fmfl_flower.training.sources import TABLE_SUFFIXES, files_under, open_source
 from fmfl_flower.training.task import TaskSpec
-from fmfl_flower.training.trainer import Trainer, choose_device
+from fmfl_flower.training.texts import positions_of
+
+TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 16_384}
 
 
 def unlabelled_rows(
@@ -51,27 +56,41 @@ def unlabelled_rows(
 
 def classify(folder: Path, sources: Sequence[Rows]) -> Iterator[tuple[str, str, float]]:
     """Yield each text or image's place, its likeliest class, and that class's probability."""
-    adapter, card = find_adapter(folder)
-    trainer = Trainer(card.model, TrainSettings(), card.task)
-    try:
-        vector = trainer.layout.pack(read_tensors(adapter))
-    except KeyError as error:
-        raise FmflError(f"{adapter} does not fit {card.model.name}: it lacks {error}.") from None
+    merged = merge(folder, choose_device(None))
+    pack_frozen_layers(merged.model)
     for rows in sources:
-        logits = torch.from_numpy(trainer.logits(vector, trainer.prepare(rows)))
-        best = logits.softmax(dim=1).max(dim=1)
+        best = merged_logits(merged, merged.encode(rows)).softmax(dim=1).max(dim=1)
         examples = chain.from_iterable(rows.blocks())
         for (place, value), number, probability in zip(
             examples, best.indices.tolist(), best.values.tolist(), strict=True
         ):
-            yield value if isinstance(value, str) else place, card.task.classes[number], probability
+            yield (
+                value if isinstance(value, str) else place,
+                merged.task.classes[number],
+                probability,
+            )
+
+
+@torch.no_grad()
+def merged_logits(merged: Objective, shard: Shard) -> torch.Tensor:
+    """(rows, classes). A batch holds examples of one length, so padding changes no answer."""
+    logits = torch.empty(len(shard), len(merged.task.classes))
+    for length in np.unique(shard.lengths):
+        alike = np.flatnonzero(shard.lengths == length)
+        width = max(1, TOKENS_AT_ONCE[merged.device.type] // length)
+        for rows in np.split(alike, range(width, len(alike), width)):
+            inputs = merged.collate([Pick(shard, rows)], width=len(rows)).inputs
+            # A GPU rounds lengths up.
+            unpadded = (part[:, :length] if shard.starts is not None else part for part in inputs)
+            logits[rows] = merged.stock_logits(*unpadded)[: len(rows)].cpu()
+    return logits
 
 
 def answer(folder: Path, sources: Sequence[Rows], *, max_tokens: int) -> Iterator[tuple[str, str]]:
     """Answer each chat's last prompt, always taking the likeliest token."""
-    merged: Any = merge(folder)
-    model, tokenizer = merged.model.to(choose_device(None)), merged.tokenizer
-    room = getattr(model.config, "max_position_embeddings", None) or merged.limit + max_tokens
+    merged: Any = merge(folder, choose_device(None))
+    model, tokenizer = merged.model, merged.tokenizer
+    room = positions_of(model) or merged.limit + max_tokens
     for rows in sources:
         for place, turns in chain.from_iterable(rows.blocks()):
             chat = turns[:-1] if turns[1:] and turns[-1]["role"] == "assistant" else turns

@@ -1,29 +1,56 @@
 """An adapter's folder: PEFT's two files, and a card that says what the adapter is for."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from fmfl_flower.errors import FmflError
+from fmfl_flower.errors import FmflError, gist
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.training.jobs import Vector
 from fmfl_flower.training.layout import LORA_A
+from fmfl_flower.training.revision import hub_revision
 from fmfl_flower.training.settings import ModelSettings
 from fmfl_flower.training.task import TaskSpec
 
 CARD, CONFIG, WEIGHTS = "fmfl.json", "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
+LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "pillow", "numpy")
 
 
 class Card(Frozen):
-    version: Literal[1] = 1
+    """A card of version 1 has no revision of the model, and no libraries."""
+
+    version: Literal[1, 2] = 2
     task: TaskSpec
     model: ModelSettings
+    libraries: dict[str, str] = Field(default_factory=dict)
+
+
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in LIBRARIES}
+
+
+def new_card(task: TaskSpec, model: ModelSettings) -> Card:
+    return Card(task=task, model=model, libraries=library_versions())
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """On a full disk, safetensors raises an error of its own, and tokenizers a bare Exception."""
+    try:
+        yield
+    except Exception as error:
+        raise FmflError(
+            f"Cannot write {folder}: {gist(error)}. Check that the disk has room, and that you "
+            "may write there."
+        ) from error
 
 
 def write_adapter(
@@ -40,6 +67,7 @@ def write_adapter(
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": card.model.name,
+        "revision": hub_revision(card.model),
         "r": card.model.rank,
         "lora_alpha": card.model.alpha,
         "target_modules": [name.removesuffix(LORA_A) for name in tensors if name.endswith(LORA_A)],

@@ -14,14 +14,21 @@ class ModelSettings(Frozen):
         description="A model on the Hugging Face hub, or a folder. By default a small one that "
         "fits the task: dinov2-small, all-MiniLM-L6-v2 or SmolLM2-135M-Instruct.",
     )
+    revision: str | None = Field(
+        default=None,
+        pattern=r"^\w[\w:-]*([./][\w-]+)*$",
+        max_length=200,
+        description="The branch, tag or commit of a model on the hub; by default its latest. A "
+        "run records the commit, or the digest of a folder's weights, and uses only those weights.",
+    )
     rank: int = Field(default=8, ge=1, le=1024, description="LoRA's rank r.")
     alpha: float | None = Field(
         default=None, gt=0, description="LoRA's α: BA is scaled by α / r. By default α = r."
     )
     targets: tuple[str, ...] = Field(
         default=(),
-        description="The names of the layers that get LoRA. By default, attention's query and "
-        "value projections, or the nearest thing that the architecture has.",
+        description="The names of the layers that get LoRA, or `all-linear`. By default, "
+        "attention's query and value projections, or the nearest that the architecture has.",
     )
     resolution: int | None = Field(
         default=None,
@@ -70,6 +77,11 @@ class TrainSettings(Frozen):
         default=None,
         pattern=r"^(cpu|cuda(:\d+)?)$",
         description="`cpu`, `cuda` or `cuda:N`. By default the GPU, if there is one.",
+    )
+    fast_path: bool = Field(
+        default=True,
+        description="Whether to train on the fast path, if it gives the stock model's output on a "
+        "probe batch. If false, training uses plain transformers and PEFT, one silo at a time.",
     )
     compile: bool | None = Field(
         default=None,

@@ -1,14 +1,16 @@
 """Changes to a stock model that save work and leave its logits and gradients as they were."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-UNMASKED = "fmfl_unmasked"
+UNMASKED, WATCHED = "fmfl_unmasked", "fmfl_watched"
 
 # For architectures whose head reads only the first token: the parts of a block that come after
 # attention and treat each token alone.
@@ -24,19 +26,32 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return [block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)]
 
 
-def drop_attention_mask(model: Any) -> None:
+def drop_attention_mask(model: Any, run: Callable[[], object]) -> None:
     """For images, and for causal models padded on the right, where no padding is ever attended to.
 
     Under graph capture or compilation, transformers builds a mask that hides nothing, and that
     rules out the fast attention kernels. It builds none for an attention of another name.
+    The mask stays if, in a `run` of the model, transformers needs one or is told of a window.
     """
-    config = model.config
-    windowed = getattr(config, "sliding_window", None) or any(
-        kind != "full_attention" for kind in getattr(config, "layer_types", None) or ()
-    )
-    if config._attn_implementation == "sdpa" and model._supports_attention_backend and not windowed:
-        AttentionInterface.register(UNMASKED, sdpa_attention_forward)
-        model.set_attn_implementation(UNMASKED)
+    if model.config._attn_implementation != "sdpa" or not model._supports_attention_backend:
+        return
+    needed = []
+
+    def watched_mask(*arguments: Any, **options: Any) -> Tensor | None:
+        mask = sdpa_mask(*arguments, **options)
+        needed.append(mask is not None or options.get("local_size") is not None)
+        return mask
+
+    AttentionMaskInterface.register(WATCHED, watched_mask)
+    for name in (WATCHED, UNMASKED):
+        AttentionInterface.register(name, sdpa_attention_forward)
+    model.set_attn_implementation(WATCHED)
+    try:
+        with torch.no_grad():
+            run()
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        needed.append(True)
+    model.set_attn_implementation("sdpa" if any(needed) else UNMASKED)
 
 
 class FirstTokenOnly(nn.Module):

@@ -1,38 +1,37 @@
 """One frozen model that trains, scores and saves any number of adapters."""
 
+import gc
+import logging
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fmfl_flower.errors import FmflError
-from fmfl_flower.training import aggregation, backbone, saving
+from fmfl_flower.errors import FmflError, gist
+from fmfl_flower.training import aggregation, proof, saving
+from fmfl_flower.training.adapted import AdaptedModel
+from fmfl_flower.training.backbone import choose_device, choose_dtype, loading
 from fmfl_flower.training.engine import Engine, summed_loss
-from fmfl_flower.training.images import ImageClassification
 from fmfl_flower.training.jobs import Job, Score, Trained, Vector, count_steps
+from fmfl_flower.training.layers import find_layers, trained_head
 from fmfl_flower.training.layout import LORA_B
 from fmfl_flower.training.local import Learner, train_together
-from fmfl_flower.training.lora import SharedModel
-from fmfl_flower.training.objective import IGNORED, Batch, Objective, Pick
-from fmfl_flower.training.packed import pack_frozen_layers
+from fmfl_flower.training.objective import IGNORED, Batch, Pick
+from fmfl_flower.training.pretrained import load_objective
+from fmfl_flower.training.revision import pin_revision
 from fmfl_flower.training.rows import Rows
 from fmfl_flower.training.settings import ModelSettings, TrainSettings
 from fmfl_flower.training.shard import Shard
-from fmfl_flower.training.task import DEFAULT_MODELS, Kind, TaskSpec
-from fmfl_flower.training.texts import InstructionTuning, TextClassification
+from fmfl_flower.training.task import DEFAULT_MODELS, TaskSpec
 
-OBJECTIVES: dict[Kind, Callable[[Any, ModelSettings, TaskSpec], Objective]] = {
-    "image-classification": ImageClassification,
-    "text-classification": TextClassification,
-    "instruction-tuning": InstructionTuning,
-}
+log = logging.getLogger(__name__)
+
 DEFAULT_RATES = {
     "image-classification": {"adamw": 2e-3, "sgd": 0.01},
     "text-classification": {"adamw": 5e-3, "sgd": 0.1},
@@ -56,31 +55,40 @@ class Trainer:
         self.task, self._rounds = task, rounds
         self.device = choose_device(train.device)
         name = model.name or DEFAULT_MODELS[task.kind]
-        if Path(name).expanduser().is_dir():
-            name = str(Path(name).expanduser().resolve())
         model = model.model_copy(update={"name": name, "alpha": model.alpha or float(model.rank)})
         rate = train.rate or DEFAULT_RATES[task.kind][train.optimiser]
         self.train_settings = train.model_copy(update={"rate": rate})
 
-        fast = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
-        frozen, self._head = backbone.load_model(
-            name, task, torch.bfloat16 if fast else torch.float32
-        )
-        self._objective = OBJECTIVES[task.kind](frozen.to(self.device), model, task)
+        with loading(name):
+            self.adapted = self._load(pin_revision(model))
+        self._objective = self.adapted.objective
         self.model_settings = self._objective.settings
-        self._outputs = len(task.classes) or len(frozen.get_output_embeddings().weight)
-        shared = SharedModel(
-            frozen,
-            targets=backbone.find_targets(frozen, model.targets, self._head),
-            head=self._head,
-            rank=model.rank,
-            scale=model.scale,
-        )
-        self.layout = shared.layout
-        self._objective.take_shortcuts()
-        pack_frozen_layers(frozen)
-        self._engine = Engine(shared, self._objective)
+        self.layers, self.layout = self.adapted.layers, self.adapted.layout
+        self._engine = Engine(self.adapted)
         self._lock = threading.Lock()
+
+    def _load(self, model: ModelSettings) -> AdaptedModel:
+        """Return the model on the fastest path that gives the stock model's output."""
+        arguments = model, self.task, self.device, choose_dtype(self.device)
+        objective, lacking = load_objective(*arguments)
+        layers = find_layers(objective, lacking)
+        objective.check_model()
+        self.trained_head = trained_head(objective, layers, lacking)
+        reference = proof.Reference(objective, layers)
+        self._outputs = reference.logits.shape[1]
+        if not self.train_settings.fast_path:
+            return proof.plain_path(objective, layers, reference)
+        try:
+            return proof.fast_path(objective, layers, reference)
+        except proof.PathDiffers as error:
+            fault = str(error)
+        # Free the changed model first: two copies of a large one may not fit.
+        del objective
+        gc.collect()
+        adapted = proof.plain_path(load_objective(*arguments)[0], layers, reference)
+        message = "%s trains on plain transformers and PEFT, which is slower. On the fast path, %s."
+        log.warning(message, model.name, fault)
+        return adapted
 
     def prepare(self, rows: Rows) -> Shard:
         with self._lock:
@@ -90,12 +98,15 @@ class Trainer:
         """B and the head's last layer are zero, so all classes start equally likely.
 
         A is uniform within ±1/√inputs, as in PEFT, and so is any other layer of the head.
+        A head that the checkpoint has for these very classes is kept instead.
         """
         rng = np.random.default_rng(seed)
         adapter = np.zeros(self.layout.size, np.float32)
-        zero = (LORA_B, ".bias", *(f".{last}.weight" for last in self._head[-1:]))
+        zero = (LORA_B, ".bias", *(f".{last}.weight" for last in self.layers.output))
         for name, tensor in self.layout.unpack(adapter).items():
-            if not f".{name}".endswith(zero):
+            if name in self.trained_head:
+                tensor[:] = self.trained_head[name]
+            elif not f".{name}".endswith(zero):
                 tensor[:] = rng.uniform(-1, 1, tensor.shape) / math.sqrt(tensor[0].size)
         return adapter
 
@@ -157,6 +168,32 @@ class Trainer:
                 logits[pick.rows] = values[: len(pick.rows)]
         return logits
 
+    def features(self, adapter: Vector, shard: Shard) -> NDArray[np.float32] | None:
+        """(rows, width): the inputs of the layer that gives the logits, `layers.output[0]`.
+
+        None unless there is one such layer, and it is applied once to each example.
+        """
+        if len(self.layers.output) != 1:
+            return None
+        (name,) = self.layers.output
+        width = self.layout.shapes[f"{name}.weight"][1]
+        features = np.empty((len(shard), width), np.float32)
+        seen: list[Tensor] = []
+        layer = self.adapted.model.get_submodule(name)
+        with (
+            self._working([adapter]),
+            layer.register_forward_pre_hook(lambda _, x: seen.append(x[0].reshape(-1, width))),
+        ):
+            for _, picks, adapters, batch in self._sweep([(adapter, shard)]):
+                seen.clear()
+                self._engine.logits(adapters, batch)
+                inputs = torch.cat(seen).float().cpu().numpy()
+                if len(inputs) != batch.targets.numel():
+                    return None
+                for pick, values in zip(picks, np.split(inputs, len(picks)), strict=True):
+                    features[pick.rows] = values[: len(pick.rows)]
+        return features
+
     def gradient(self, adapter: Vector, shard: Shard) -> Vector:
         """The gradient of `score`'s loss."""
         with self._working([adapter]):
@@ -179,10 +216,13 @@ class Trainer:
 
     def save(self, adapter: Vector, folder: Path | str) -> None:
         """Write a folder that plain PEFT loads, with the head, class names and preprocessing."""
-        card = saving.Card(task=self.task, model=self.model_settings)
+        card = saving.new_card(self.task, self.model_settings)
         tensors, kind = self.layout.unpack(adapter), type(self._objective.model)
-        saving.write_adapter(Path(folder), tensors, card, head=self._head, architecture=kind)
-        self._objective.save_preprocessor(Path(folder))
+        with saving.writing(Path(folder)):
+            saving.write_adapter(
+                Path(folder), tensors, card, head=self.layers.head, architecture=kind
+            )
+            self._objective.save_preprocessor(Path(folder))
 
     def _sweep(
         self, pairs: Sequence[tuple[Vector, Shard]]
@@ -214,7 +254,7 @@ class Trainer:
 
     @contextmanager
     def _working(self, adapters: Sequence[Vector]) -> Iterator[None]:
-        """The model wears one group's adapters at a time, so threads take turns."""
+        """The model holds one group's adapters at a time, so threads take turns."""
         for adapter in adapters:
             if adapter.shape != (self.layout.size,):
                 raise FmflError(
@@ -229,10 +269,8 @@ class Trainer:
                     "The GPU ran out of memory. Lower train.batch_size, model.resolution or "
                     "model.max_length."
                 ) from error
-
-
-def choose_device(wanted: str | None) -> torch.device:
-    device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise FmflError(f"train.device is {wanted!r}, but there is no such GPU here.")
-    return device
+            except (RuntimeError, IndexError) as error:
+                raise FmflError(
+                    f"The model {self.model_settings.name!r} failed on this data: {gist(error)}. "
+                    "Try a lower model.max_length, or train.fast_path = false."
+                ) from error

@@ -26,7 +26,9 @@ SHAPES = {
     "beit": VIT | {"use_relative_position_bias": True},
     "swin": {"image_size": 32, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4},
     "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]},
-    "xlnet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 32, "vocab_size": 60},
+    "ijepa": VIT,
+    "deberta-v2": TEXT
+    | {"relative_attention": True, "share_att_key": True, "pos_att_type": ["c2p", "p2c"]},
     "llama": TEXT | {"num_key_value_heads": 1},
     "mistral": TEXT | {"num_key_value_heads": 1, "sliding_window": 4},
 }

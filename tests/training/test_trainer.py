@@ -5,12 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.training import shard as shards
-from fmfl_flower.training.images import enlarge
 from fmfl_flower.training.jobs import Job
 from fmfl_flower.training.rows import Rows
 from fmfl_flower.training.settings import ModelSettings, TrainSettings
@@ -51,6 +49,21 @@ def test_gradient_predicts_the_change_in_loss(bench, model):
     step = 0.002 * gradient / np.linalg.norm(gradient)
     up, down = made.trainer.score([(made.adapter + step, shard), (made.adapter - step, shard)])
     assert up.loss - down.loss == pytest.approx(2 * gradient @ step, rel=0.01)
+
+
+@pytest.mark.parametrize("model", [(), ("text-classification", "roberta")])
+def test_features_are_what_the_output_layer_turns_into_logits(bench, model):
+    made = bench(*model)
+    trainer, (layer,) = made.trainer, made.trainer.layers.output
+    tensors = trainer.layout.unpack(made.adapter)
+    features = trainer.features(made.adapter, made.shard)
+    logits = features @ tensors[f"{layer}.weight"].T + tensors[f"{layer}.bias"]
+    np.testing.assert_allclose(logits, trainer.logits(made.adapter, made.shard), atol=1e-5)
+
+
+def test_a_head_that_scores_every_token_has_no_features(bench):
+    made = bench("text-classification", "gpt2")
+    assert made.trainer.features(made.adapter, made.shard) is None
 
 
 def test_flipping_labels_trains_on_the_next_class(full_batch):
@@ -105,14 +118,6 @@ def test_frozen_a_trains_all_but_a(bench):
     (result,) = made.trainer.train([Job(made.adapter, made.shard, 0)])
     for name, change in made.trainer.layout.unpack(result.adapter - made.adapter).items():
         assert change.any() != ("lora_A" in name)
-
-
-def test_enlarging_on_the_device_is_pillows_resize():
-    pixels = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
-    ours = enlarge(torch.from_numpy(pixels).permute(2, 0, 1)[None], 28)[0].permute(1, 2, 0)
-    pillows = np.asarray(Image.fromarray(pixels).resize((28, 28), Image.Resampling.BICUBIC))
-    assert np.abs(ours.numpy() - pillows).max() <= 1
-    assert np.mean(ours.numpy() != pillows) < 0.01
 
 
 def test_images_of_mixed_sizes_score_as_each_does_alone(full_batch):
@@ -175,7 +180,7 @@ def test_resolution_follows_the_images_up_to_the_models_own(full_batch, image_si
         ("vit", {"targets": ["q_prj"]}, "no layer 'q_prj'. It has q_proj"),
         ("vit", {"resolution": 30}, "multiple of this model's patch size, 8"),
         ("vit", {"name": "./missing"}, "there is no folder"),
-        ("beit", {"resolution": 64}, "model.resolution"),
+        ("ijepa", {"resolution": 64}, "model.resolution is 64.* Its own is 32"),
     ],
 )
 def test_settings_that_do_not_fit_the_model_are_named(bench, architecture, model, message):

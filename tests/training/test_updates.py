@@ -10,8 +10,8 @@ MODELS = [
     *(("image-classification", name) for name in ("vit", "dinov2", "beit", "swin", "resnet")),
     *(("text-classification", name) for name in ("bert", "roberta", "distilbert", "gpt2")),
     *(("image-classification", name) for name in ("deit", "dinov2_with_registers")),
-    # XLNet puts the sequence first, so silos cannot share its batch.
-    ("text-classification", "xlnet"),
+    # DeBERTa projects its table of positions with the batch, so silos cannot share one.
+    ("text-classification", "deberta-v2"),
     *(("instruction-tuning", name) for name in ("llama", "gpt2", "mistral")),
 ]
 

@@ -18,6 +18,7 @@ from fmfl_flower.cli import app
 from fmfl_flower.errors import FmflError
 from fmfl_flower.training.corpus import load_corpus
 from fmfl_flower.training.data_settings import DataSettings
+from fmfl_flower.training.export import export
 from fmfl_flower.training.jobs import Job
 from fmfl_flower.training.settings import ModelSettings, TrainSettings
 from fmfl_flower.training.trainer import Trainer
@@ -104,6 +105,46 @@ def test_predict_labels_tables_and_typed_text(bench, tmp_path):
     assert [row[:2] for row in rows] == [
         [x, str(y)] for x, y in zip(made.inputs, expected, strict=True)
     ]
+
+
+def test_terminal_escapes_in_labels_and_inputs_stay_text(bench, tmp_path):
+    trainer = bench("text-classification", "bert").trainer
+    task = trainer.task.model_copy(update={"classes": ("\x1b[2Jred", "b")})
+    trainer = Trainer(trainer.model_settings, trainer.train_settings, task)
+    trainer.save(trainer.initial_adapter(0), tmp_path)
+
+    _, row = fmfl("predict", tmp_path, "--text", "w1\x9b0m\tw2\rw3")
+
+    assert row[:2] == ["w1\\x9b0m\tw2\\rw3", "\\x1b[2Jred"]
+
+
+def test_an_export_that_finds_no_room_says_so_and_leaves_nothing(bench, tmp_path):
+    resource = pytest.importorskip("resource")
+    made = bench("text-classification", "bert")
+    made.trainer.save(made.adapter, tmp_path / "adapter")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(FmflError, match=r"Cannot write .*disk has room"):
+            export(tmp_path, tmp_path / "model")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in tmp_path.iterdir()] == ["adapter"]
+
+
+def test_a_run_from_an_export_keeps_its_head_for_the_same_classes_only(bench, tmp_path):
+    made = bench("text-classification", "roberta")
+    made.trainer.save(made.adapter, tmp_path / "adapter")
+    export(tmp_path, tmp_path / "model")
+
+    def first_logits(*classes):
+        task = made.trainer.task.model_copy(update={"classes": classes})
+        trainer = Trainer(ModelSettings(name=str(tmp_path / "model")), TrainSettings(), task)
+        return trainer.logits(trainer.initial_adapter(0), trainer.prepare(made.rows))
+
+    trained = made.trainer.logits(made.adapter, made.shard)
+    np.testing.assert_allclose(first_logits("2", "0", "1"), trained[:, [2, 0, 1]], atol=1e-4)
+    assert not first_logits("0", "1", "other").any()
 
 
 def test_predict_labels_a_folder_of_images(bench, tmp_path):
