@@ -71,29 +71,42 @@ class Split:
 def split_off(
     settings: Settings, corpus: "Corpus", *, silos: int, rng: np.random.Generator
 ) -> Split:
-    total = len(corpus.train)
-    spare = stratified_order(strata_of(corpus.train), rng)
-    if corpus.silos:
-        # However small a real silo is, the server leaves it something.
-        kept = np.concatenate([rows[:FEWEST_ROWS] for rows in corpus.silos.values()])
-        spare = spare[~np.isin(spare, kept)]
-
-    def sample(source: str, own: "Rows | None", size: int, *, share: float) -> Sample:
-        nonlocal spare
-        if own is not None:
-            return Sample(source, own, np.sort(stratified_order(strata_of(own), rng)[:size]))
-        taken, spare = np.split(spare, [min(size, int(share * total))])
-        if not len(taken):
-            raise FmflError(f"{total} rows are too few to spare the server any {source} data")
-        return Sample("train", corpus.train, np.sort(taken))
-
-    test = sample("test", corpus.test, settings.validation.test_size, share=TEST_SHARE)
-    examples = examples_a_round(settings, silos=silos, rows=total)
+    train, notes = corpus.train, list[str]()
+    spare, distinct = _spare_rows(corpus, rng)
+    test_size = min(settings.validation.test_size, max(1, int(TEST_SHARE * distinct)))
+    examples = examples_a_round(settings, silos=silos, rows=len(train))
     size = validation_size(settings, corpus.task, examples=examples)
-    validation = sample(
-        "validation", _own_validation(settings, corpus), size, share=VALIDATION_SHARE
+    cut_size = min(size, max(1, int(VALIDATION_SHARE * distinct)))
+
+    test = _unseen(corpus.test, "test", train, rng, notes, instead=test_size)
+    own = _unseen(
+        _own_validation(settings, corpus), "validation", train, rng, notes, instead=cut_size
     )
-    return _split(corpus, validation, test, np.arange(0), [])
+    if test is None:
+        # Where little is spare, a third of it is left for validation.
+        count = min(test_size, len(spare) - (0 if own else -(-len(spare) // 3)))
+        test, spare = Sample(TRAIN, train, spare[:count]), spare[count:]
+    if own is None:
+        strata = strata_of(train)
+        untested = np.bincount(strata, weights=~np.isin(train.fingerprints.loose, test.keys))
+        chosen = _covering(spare, strata, cut_size, RARE_CLASS_SHARE * untested)
+        validation = Sample(TRAIN, train, chosen)
+    else:
+        validation = _beside(own, test, size)
+    apart = test.indices[~np.isin(test.keys, validation.keys)]
+    test = Sample(test.source, test.population, np.sort(apart[: settings.validation.test_size]))
+
+    for name, sample in (("test", test), ("validation", validation)):
+        if not len(sample.indices):
+            raise FmflError(
+                f"{counted(distinct, 'different row')} are too few to spare the server any {name} "
+                "data. Bring more, or set data.test and validation.path"
+            )
+    held = np.isin(train.fingerprints.loose, np.concatenate([test.keys, validation.keys]))
+    for part in (test, validation):
+        if part.source == TRAIN:
+            held[part.indices] = False
+    return _split(corpus, validation, test, np.flatnonzero(held), notes)
 
 
 def restore_split(stored: str, settings: Settings, corpus: "Corpus") -> Split:
@@ -144,6 +157,58 @@ def _own_validation(settings: Settings, corpus: "Corpus") -> "Rows | None":
     from fmfl_flower.training.corpus import load_corpus
 
     return load_corpus(settings.validation_data, task=corpus.task).train
+
+
+def _spare_rows(corpus: "Corpus", rng: np.random.Generator) -> tuple[Indices, int]:
+    """Return the rows that the server may take, in order, and how many different rows there are.
+
+    Every stretch of them has each silo's classes in proportion, and no row comes twice. A silo
+    keeps at least half of its rows of each class, and all its rows if it has only a few.
+    """
+    train = corpus.train
+    owners = np.zeros(len(train), int)
+    for number, rows in enumerate((corpus.silos or {}).values()):
+        owners[rows] = number
+    cells = strata_of(train) * (owners.max() + 1) + owners
+    _, firsts, groups = np.unique(train.fingerprints.loose, return_index=True, return_inverse=True)
+    originals = np.sort(firsts)
+    order = originals[stratified_order(cells[originals], rng)]
+
+    turn = np.empty(len(train), int)
+    turn[order] = np.arange(len(order))
+    by_cell = np.lexsort((turn[firsts[groups]], cells))
+    _, starts, counts = np.unique(cells[by_cell], return_index=True, return_counts=True)
+    later_half = np.arange(len(train)) >= np.repeat(starts + counts // 2, counts)
+    in_tiny_silo = np.bincount(owners)[owners] <= FEWEST_ROWS
+    kept = np.concatenate([groups[by_cell[later_half]], groups[in_tiny_silo]])
+    return order[~np.isin(groups[order], kept)], len(order)
+
+
+def _unseen(
+    own: "Rows | None",
+    name: str,
+    train: "Rows",
+    rng: np.random.Generator,
+    notes: list[str],
+    *,
+    instead: int,
+) -> Sample | None:
+    """Return the rows of the server's own data that no silo trains on, in stratified order.
+
+    If they are a minority, and fewer than the training data could give `instead`, return None.
+    """
+    if own is None:
+        return None
+    fresh = np.flatnonzero(~np.isin(own.fingerprints.loose, train.fingerprints.loose))
+    found = (
+        f"The training data also holds {len(own) - len(fresh):,} of the {len(own):,} {name} rows"
+    )
+    if len(fresh) < min(len(own) / 2, instead):
+        notes.append(f"{found}, so the {name} rows are cut from the training data instead.")
+        return None
+    if len(fresh) < len(own):
+        notes.append(f"{found}. They are left out of the {name} sample.")
+    return Sample(name, own, fresh[stratified_order(strata_of(own)[fresh], rng)])
 
 
 def _beside(own: Sample, test: Sample | None, size: int) -> Sample:
