@@ -35,7 +35,7 @@ class Account(BaseModel):
     key: str | None = None  # as enrolled, or the first that it signed with
     bid: dict[str, float] = Field(default_factory=dict)
     contacted: bool = False  # it has sent a sound reply to the starting checkpoint
-    first_configs: Configs | None = None  # what it was sent then, and is sent in every audit
+    first_configs: Configs | None = None  # its own part of those that it got then, and in audits
     answers_offers: bool = False
     silent: bool = False  # the last message to it went unanswered
     away: int = 0  # rounds of declining or silence in a row

@@ -33,6 +33,16 @@ class StartingConditions(BaseModel, ser_json_inf_nan="constants", defer_build=Tr
         if not self.update_norm:
             self.update_norm = median([norm for norm in norms if norm] or [0.0])
 
+    def own_part(self, configs: Configs) -> Configs:
+        """Return a silo's configs without the shared values, which are saved only once."""
+        shared = self.shared_configs or {}
+        return {
+            record: {
+                key: value for key, value in values.items() if key not in shared.get(record, {})
+            }
+            for record, values in configs.items()
+        }
+
     def configs_for(self, own: Configs) -> Configs:
         """Return a silo's own configs, with the shared values as they were at the start."""
         shared = self.shared_configs or {}

@@ -1,6 +1,7 @@
 """A federation's lasting state and its books. `rounds.py` takes it through one round."""
 
 import hashlib
+import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
@@ -19,6 +20,7 @@ from fmfl_flower.federation.turns import finite
 from fmfl_flower.federation.validation import ValidationReferee
 from fmfl_flower.ledger.book import Ledger
 from fmfl_flower.ledger.chain import digest
+from fmfl_flower.ledger.outcome import Outcome
 from fmfl_flower.ledger.records import Closing, Enrolment, Line, Offer, Opening, Round
 from fmfl_flower.mechanism.protocol import Mechanism
 from fmfl_flower.mechanism.registry import BUILT_IN
@@ -35,6 +37,10 @@ class Memory(BaseModel, ser_json_inf_nan="constants", defer_build=True):
     accounts: dict[str, Account] = Field(default_factory=dict)
     starting: StartingConditions = Field(default_factory=StartingConditions)
     adjustments_read: int = 0
+    # On the validation data: of the starting model, then after each round.
+    losses: list[float] = Field(default_factory=list)
+    best_loss: float = math.inf
+    best_round: int | None = None  # None while the latest model is the one to keep
 
 
 class Federation:
@@ -42,6 +48,7 @@ class Federation:
 
     start: Model
     model: Model
+    final_model: Model  # the one to deliver if the run ends now
     layout: Layout
 
     def __init__(self, setup: Setup, present: Callable[[Model], Any]) -> None:
@@ -59,15 +66,17 @@ class Federation:
         self.planned_rounds: int | None = None
         self.begun = False
         self._resumed = False  # and has held no round since
+        self._referee: ValidationReferee | None = None
+        self._outcome: Outcome | None = None
 
     def begin(self, model: Model) -> None:
         """Put the terms on record, or take up an earlier run after its last whole round."""
-        self.start = self.model = model
+        self.start = self.model = self.final_model = model
         self.layout = Layout(model)
         self.start_referee = self.referee(model)
         if self.start_referee:
             # A faulty `Validation` fails here, before it can use up the folder.
-            self.start_referee.loss()
+            self.memory.losses = [_finite_loss(self.start_referee)]
         stored = serialise(model)
         opening = Opening(
             mechanism=_recorded_name(self.mechanism),
@@ -81,10 +90,12 @@ class Federation:
         if checkpoint := self.ledger.checkpoint():
             self.start = self.layout.restore(checkpoint.start)
             self.start_referee = self.referee(self.start)
-            self.model = self.layout.restore(checkpoint.model)
+            self.model = self.final_model = self.layout.restore(checkpoint.model)
             memory, state = checkpoint.state.split(b"\n")
             self.memory = Memory.model_validate_json(memory)
             self.mechanism.state = self.mechanism.state.model_validate_json(state)
+            if checkpoint.best and self.memory.best_round:
+                self.final_model = self.layout.restore(checkpoint.best)
             self._resumed = True
         if self.planned_rounds is not None and self.planned_rounds < self.memory.completed:
             raise FmflError(
@@ -98,8 +109,19 @@ class Federation:
         return self.memory.accounts
 
     @property
+    def losses(self) -> list[float]:
+        """The validation losses so far. A run that an earlier release began lacks its first."""
+        return self.memory.losses
+
+    @property
+    def final_round(self) -> int:
+        return self.memory.best_round or self.memory.completed
+
+    @property
     def early_end(self) -> str:
         """Why no further round can be held, or nothing."""
+        if self.setup.stop and (reason := self.setup.stop()):
+            return reason
         if not self.gated:
             return ""
         buyers = [a for a in self.accounts.values() if not a.suspended and not a.silent]
@@ -163,7 +185,9 @@ class Federation:
         validation = self.setup.validation
         if validation is None:
             return None
-        return ValidationReferee(validation, model, self.layout, self.present)
+        if self._referee is None or not self._referee.judges(model):
+            self._referee = ValidationReferee(validation, model, self.layout, self.present)
+        return self._referee
 
     def notice(
         self, name: str, round_number: int, cargo: Cargo, *, bought: Offer | None = None
@@ -186,6 +210,7 @@ class Federation:
     ) -> None:
         """Write the round, the standings and the new model in one atomic step."""
         stored = serialise(model)
+        set_aside = self._judge(model, round_number)
         entry = Round(
             round=round_number,
             model_hash=digest(stored),
@@ -193,6 +218,7 @@ class Federation:
             revenue=sum(p.amount for line in lines for p in line.postings if not p.held),
             metrics=self._score(model, round_number),
             note=note,
+            best_hash=digest(set_aside) if set_aside else None,
             lines=tuple(lines),
         )
         self.model = model
@@ -201,7 +227,7 @@ class Federation:
         if self.setup.out is not None:
             parts = (self.memory, self.mechanism.state)
             state = b"\n".join(part.model_dump_json().encode() for part in parts)
-        self.ledger.commit(entry, state=state, model=stored)
+        self.ledger.commit(entry, state=state, model=stored, best=set_aside)
         if self.setup.on_round:
             self.setup.on_round(entry)
 
@@ -215,6 +241,8 @@ class Federation:
 
     def last_notices(self) -> dict[str, Notice]:
         """Return each silo's closing notice, with its receipt."""
+        if self.setup.outcome:
+            self._outcome = self.setup.outcome()
         cargoes = dict.fromkeys(self.accounts, Cargo.NOTHING)
         cargoes |= dict.fromkeys(self.entitled(), Cargo.FINAL)
         closing = {"offer": None, "closing": True}
@@ -238,8 +266,23 @@ class Federation:
                 stopped_because=reason,
                 delivered_to=tuple(name for name in entitled if name in served),
                 undelivered=tuple(name for name in entitled if name not in served),
+                final_round=self.memory.best_round,
+                outcome=self._outcome,
             )
         )
+
+    def _judge(self, model: Model, round_number: int) -> bytes:
+        """Note a round's model. If it displaces a better one, return that one for the ledger."""
+        memory, referee = self.memory, self.referee(model)
+        loss = _finite_loss(referee) if referee else math.inf
+        if referee:
+            memory.losses.append(loss)
+        if not self.setup.keep_best or loss <= memory.best_loss:
+            self.final_model, memory.best_loss, memory.best_round = model, loss, None
+        elif memory.best_round is None:
+            memory.best_round = round_number - 1
+            return serialise(self.final_model)
+        return b""
 
     def _score(self, model: Model, round_number: int) -> dict[str, float]:
         if self.setup.test:
@@ -252,6 +295,10 @@ class Federation:
         self.accounts[name].suspended = suspended
         self.accounts[name].verdict = reason
         self.mechanism.set_standing(name, suspended=suspended, reason=reason)
+
+
+def _finite_loss(referee: ValidationReferee) -> float:
+    return loss if math.isfinite(loss := referee.loss()) else math.inf
 
 
 def _recorded_terms(mechanism: Mechanism, earlier: Opening | None) -> dict[str, JsonValue]:

@@ -193,10 +193,11 @@ class OpenRound:
     def _dispatch(self, turn: Turn, configs: Configs) -> Dispatch:
         notice = self._federation.notice(turn.name, self.number, turn.cargo, bought=turn.bought)
         if turn.event is Event.FIRST_CONTACT:
-            turn.account.first_configs = self._starting.configs_for(configs)
+            turn.account.first_configs = self._starting.own_part(configs)
         if turn.cargo is not Cargo.START or self.number == 1:
             return Dispatch(notice)
-        return Dispatch(notice, self._sent(turn), turn.account.first_configs)
+        own = turn.account.first_configs
+        return Dispatch(notice, self._sent(turn), own and self._starting.configs_for(own))
 
     def _sent(self, turn: Turn) -> Model:
         if turn.event is Event.AUDITED:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from fmfl_flower.federation.validation import Validation
+from fmfl_flower.ledger.outcome import Outcome
 from fmfl_flower.ledger.records import Enrolment, Round
 from fmfl_flower.mechanism.protocol import Mechanism
 
@@ -34,5 +35,11 @@ class Setup:
     test: Callable[[Any, int, bool], Mapping[str, float]] | None = None
     # Called with each round once it is in the ledger.
     on_round: Callable[[Round], None] | None = None
+    # Deliver and return the model with the lowest validation loss, and not the last one.
+    keep_best: bool = False
+    # Asked after each round. A reason that it returns ends the run, and goes on record.
+    stop: Callable[[], str] | None = None
+    # Called once at the close, before the final model is sent. Its result goes on record.
+    outcome: Callable[[], Outcome] | None = None
     # Recorded with the terms. Resuming with other values is refused; further keys are added.
     settings: Mapping[str, JsonValue] = field(default_factory=dict)

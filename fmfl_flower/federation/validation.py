@@ -58,13 +58,13 @@ class ValidationReferee:
     def logits(self, step: Vector | None = None) -> Vector:
         return self._unmoved_logits if step is None else self._predict(step)
 
+    def judges(self, model: Model) -> bool:
+        """Whether this is its model, so that what it has worked out still holds."""
+        own = self._model
+        return own is model or all(np.array_equal(own[key], model[key]) for key in own)
+
     def loss(self, step: Vector | None = None) -> float:
-        if self._validation.loss is not None:
-            return float(self._validation.loss(self._moved(step)))
-        logits = self.logits(step)
-        logits = logits - logits.max(axis=1, keepdims=True)
-        true = logits[np.arange(len(logits)), self.labels]
-        return float(np.mean(np.log(np.exp(logits).sum(axis=1)) - true))
+        return self._unmoved_loss if step is None else self._loss(step)
 
     def accuracy(self, step: Vector | None = None) -> float:
         return float(np.mean(self.logits(step).argmax(axis=1) == self.labels))
@@ -87,6 +87,18 @@ class ValidationReferee:
     @cached_property
     def _unmoved_logits(self) -> Vector:
         return self._predict(None)
+
+    @cached_property
+    def _unmoved_loss(self) -> float:
+        return self._loss(None)
+
+    def _loss(self, step: Vector | None) -> float:
+        if self._validation.loss is not None:
+            return float(self._validation.loss(self._moved(step)))
+        logits = self.logits(step)
+        logits = logits - logits.max(axis=1, keepdims=True)
+        true = logits[np.arange(len(logits)), self.labels]
+        return float(np.mean(np.log(np.exp(logits).sum(axis=1)) - true))
 
     def _moved(self, step: Vector | None) -> Any:
         return self._present(self._model if step is None else self._layout.move(self._model, step))

@@ -117,6 +117,8 @@ class Accounts:
                 self.cost += entry.cost
                 self.revenue += entry.revenue
                 self.checkpoint_hashes |= {"model": entry.model_hash, "state": row.state_hash}
+                if entry.best_hash:
+                    self.checkpoint_hashes["best"] = entry.best_hash
                 if entry.metrics:
                     self.metrics, self.measured_in_round = entry.metrics, entry.round
             case Adjustment():

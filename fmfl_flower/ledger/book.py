@@ -27,6 +27,7 @@ class Checkpoint(NamedTuple):
     state: bytes
     model: bytes
     start: bytes
+    best: bytes | None = None  # the last model that was set aside as the best
 
 
 class Ledger:
@@ -104,13 +105,13 @@ class Ledger:
         elif self.folder:
             write_summary(self.folder, accounts)  # a kill may have left it a round behind
 
-    def commit(self, round: Round, *, state: bytes, model: bytes) -> None:
+    def commit(self, round: Round, *, state: bytes, model: bytes, best: bytes = b"") -> None:
         """Record a round, with the state and the model that it leaves, wholly or not at all."""
         if round.round != self._writer.accounts.rounds + 1:
             raise ValueError(f"round {round.round} cannot follow {self._writer.accounts.rounds}")
         if self._store and round.model_hash != digest(model):
             raise ValueError("model_hash is not the SHA-256 of the model")
-        self._writer.append(round, state=state, model=model)
+        self._writer.append(round, state=state, model=model, **({"best": best} if best else {}))
 
     def checkpoint(self) -> Checkpoint | None:
         """Return what the last whole round left, or None if the file holds no round."""

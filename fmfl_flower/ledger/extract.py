@@ -15,7 +15,7 @@ from fmfl_flower.ledger.files import FileKind
 from fmfl_flower.ledger.keys import message, operator_key, sign, signature_holds
 from fmfl_flower.ledger.reading import Reading
 from fmfl_flower.ledger.receipts import Receipt, ReceiptBox, agreement, receipt_holds
-from fmfl_flower.ledger.records import Adjustment, Event, Line, Offer, Opening
+from fmfl_flower.ledger.records import Adjustment, Closing, Event, Line, Offer, Opening
 from fmfl_flower.ledger.rules.breach import Breach
 from fmfl_flower.ledger.rules.quotes import agreed_costs
 from fmfl_flower.ledger.rules.silo import Rulebook, SiloRules
@@ -57,6 +57,7 @@ class Extract(Frozen):
     operator_key: str
     opening: Opening  # with no enrolments, and no settings but COST_SPREAD
     items: tuple[Item, ...]
+    closing: Closing | None = None  # as the silo may see it
     signature: str = ""
 
     @property
@@ -102,6 +103,7 @@ def make_extract(folder: str | Path, silo: str) -> Extract:
         operator_key=reading.head.operator_key,
         opening=accounts.opening.model_copy(update={"enrolments": {}, "settings": shown}),
         items=tuple(items),
+        closing=accounts.closing.seen_by(silo) if accounts.closing else None,
     )
     return extract.model_copy(update={"signature": sign(key, extract.signed)})
 

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from fmfl_flower.frozen import Frozen
+from fmfl_flower.ledger.outcome import Outcome
 
 
 class Status(StrEnum):
@@ -142,6 +143,7 @@ class Round(Frozen):
     revenue: int  # the sum of the postings that are not held
     metrics: dict[str, float] = Field(default_factory=dict)  # "accuracy" and "loss", if measured
     note: str = ""
+    best_hash: str | None = None  # of the earlier model that this round sets aside as the best
     lines: tuple[Line, ...]
 
 
@@ -161,6 +163,22 @@ class Closing(Frozen):
     stopped_because: str
     delivered_to: tuple[str, ...] = ()  # the silos that got the final model
     undelivered: tuple[str, ...] = ()  # those that are due it, and could not be given it
+    final_round: int | None = None  # whose model that is, if not the last round's
+    outcome: Outcome | None = None
+
+    def seen_by(self, silo: str) -> "Closing":
+        """Return it without other silos' names and scores, or anyone's sample rows."""
+        outcome = self.outcome
+        if outcome:
+            own = {name: scores for name, scores in outcome.alone.items() if name == silo}
+            outcome = outcome.model_copy(update={"alone": own, "samples": ()})
+        return self.model_copy(
+            update={
+                "delivered_to": (silo,) * (silo in self.delivered_to),
+                "undelivered": (silo,) * (silo in self.undelivered),
+                "outcome": outcome,
+            }
+        )
 
 
 Entry = Opening | Round | Adjustment | Closing

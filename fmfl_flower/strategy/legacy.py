@@ -168,6 +168,8 @@ class LegacyIncentiveStrategy(Strategy):
             self._finished = True
             # Flower sends the last evaluation after this returns, and it carries the final model.
             evaluators = {self._names.get(proxy.cid, "") for proxy, _ in allowed}
+            if self.federation.final_round != self.federation.memory.completed:
+                evaluators = set()
             with self.federation.ledger:
                 self.federation.finish(evaluators | self._deliver(pattern, evaluators))
         return allowed
@@ -204,7 +206,7 @@ class LegacyIncentiveStrategy(Strategy):
     def _deliver(self, pattern: EvaluateIns | None, evaluators: set[str]) -> set[str]:
         """Send the closing messages, and return the silos that answered."""
         notices = self.federation.last_notices()
-        final = _parameters(self.federation.model)
+        final = _parameters(self.federation.final_model)
         calls: dict[str, Future[Any]] = {}
         with ThreadPoolExecutor() as pool:
             for name in notices.keys() & self._proxies.keys():

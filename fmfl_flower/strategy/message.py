@@ -97,7 +97,7 @@ class IncentiveStrategy(Strategy):
                 grid, initial_arrays, num_rounds, timeout, *configs, evaluate_fn and evaluate
             )
             self.finish(grid, timeout)
-        result.arrays = to_record(self.federation.model)
+        result.arrays = to_record(self.federation.final_model)
         return result
 
     def summary(self) -> None:
@@ -196,7 +196,9 @@ class IncentiveStrategy(Strategy):
     def _deliver(self, grid: Grid) -> set[str]:
         """Send the closing messages, and return the silos that answered them or the evaluation."""
         notices = self.federation.last_notices()
-        final, messages = to_record(self.federation.model), []
+        if self.federation.final_round != self.federation.memory.completed:
+            self._evaluated = set()
+        final, messages = to_record(self.federation.final_model), []
         for name, node in self._connected(grid).items():
             if (notice := notices.get(name)) is None:
                 continue
@@ -207,7 +209,7 @@ class IncentiveStrategy(Strategy):
                 messages.append(Message(content, node, self._train_type))
             elif entitled and self._evaluation and name not in self._evaluated:
                 # An unmodified client can be handed a model only by asking it to evaluate one.
-                content = with_model(self._evaluation.content, self.federation.model)
+                content = with_model(self._evaluation.content, self.federation.final_model)
                 messages.append(Message(content, node, self._evaluation.metadata.message_type))
         if not messages:
             return self._evaluated
