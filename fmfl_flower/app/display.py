@@ -1,6 +1,7 @@
 """A run in the terminal: a line for each round, and the closing table."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich import box
@@ -8,8 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from fmfl_flower.ledger.gain import Gain
 from fmfl_flower.ledger.records import Event, Round, Status
-from fmfl_flower.ledger.summary import Summary
+from fmfl_flower.ledger.summary import SiloSummary, Summary
+from fmfl_flower.report.benefit import alternatives, is_doubtful, overall_gain, short_gain
+from fmfl_flower.report.wording import MEASURES, counted, measure_name, score, sentence
+from fmfl_flower.terminal import printable
 
 COLOURS = {Status.ACTIVE: "green", Status.SUSPENDED: "red", Status.LEFT: "yellow"}
 
@@ -22,37 +27,79 @@ def describe(entry: Round) -> str:
 
 
 def print_summary(summary: Summary, folder: Path, console: Console) -> None:
-    simulated = any(silo.behaviour for silo in summary.silos)
+    console.print(_table(summary))
+    reasons = [f"{silo.name}: {sentence(silo.reason)}" for silo in summary.silos if silo.reason]
+    flow = "took" if summary.revenue >= 0 else "paid out"
+    lines = [
+        *reasons,
+        *[""] * bool(reasons),
+        f"Stopped: {summary.stopped_because}.",
+        *_scores(summary),
+        *(summary.notes or ()),
+        f"The operator {flow} {_amount(abs(summary.revenue), summary)} {summary.currency} net. "
+        f"Its own costs were {_amount(summary.cost, summary)}.",
+        f"The report, the ledger and the adapter are in {folder}",
+    ]
+    console.print(Text("\n".join(map(printable, lines))), soft_wrap=True)
+
+
+def _table(summary: Summary) -> Table:
+    silos, measure = summary.silos, summary.headline or ""
+    words = {"Member": [Text(printable(silo.name)) for silo in silos]}
+    if any(silo.behaviour for silo in silos):
+        words["Behaviour"] = [Text(printable(silo.behaviour or "")) for silo in silos]
+    words["Status"] = [Text(silo.status, style=COLOURS[silo.status]) for silo in silos]
+    figures = {}
+    if any(silo.alone_metrics for silo in silos):
+        figures["Alone"] = [score(measure, (s.alone_metrics or {}).get(measure)) for s in silos]
+        figures["Gain"] = [_gain_cell(_gain(silo, summary)) for silo in silos]
+    figures["Contribution"] = [f"{silo.contribution:.3f}" for silo in silos]
+    figures["Net bill"] = [_amount(silo.paid, summary) for silo in silos]
     table = Table(
-        Column("Silo", overflow="fold"),
-        *([Column("Behaviour", no_wrap=True)] if simulated else []),
-        Column("Status", no_wrap=True),
-        Column("Contribution", justify="right", no_wrap=True),
-        Column("Paid", justify="right", no_wrap=True),
-        Column("Reason", overflow="fold"),
+        *(Column(name, overflow="fold", no_wrap=name != "Member") for name in words),
+        *(Column(name, justify="right", no_wrap=True) for name in figures),
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
     )
-    for silo in summary.silos:
-        table.add_row(
-            Text(silo.name),
-            *([Text(silo.behaviour or "")] if simulated else []),
-            Text(silo.status, style=COLOURS[silo.status]),
-            f"{silo.contribution:.3f}",
-            f"{silo.paid:,.2f}",
-            Text(silo.reason),
-        )
-    console.print(table)
-    lines = [
-        f"Stopped: {summary.stopped_because}.",
-        f"On held-out data after round {summary.measured_in_round}: "
-        f"{_quality(accuracy=summary.accuracy, loss=summary.loss)}.",
-        f"The server {'took' if summary.revenue >= 0 else 'paid out'} {abs(summary.revenue):,.2f} "
-        f"{summary.currency}. Its own costs were {summary.cost:,.2f}.",
-        f"The report, the ledger and the adapter are in {folder}",
-    ]
-    console.print("\n".join(lines), markup=False, highlight=False, soft_wrap=True)
+    for row in zip(*words.values(), *figures.values(), strict=True):
+        table.add_row(*row)
+    return table
+
+
+def _gain(silo: SiloSummary, summary: Summary) -> Gain | None:
+    measure = summary.headline
+    if silo.gain is None or not (measure and summary.metrics and silo.alone_metrics):
+        return None
+    return Gain(measure, silo.alone_metrics[measure], summary.metrics[measure], silo.gain_margin)
+
+
+def _gain_cell(gain: Gain | None) -> str:
+    return "–" if gain is None else "~" * is_doubtful(gain) + short_gain(gain)
+
+
+def _scores(summary: Summary) -> Iterator[str]:
+    measure, metrics = summary.headline, summary.metrics
+    if not (measure and metrics):
+        if quality := _quality(accuracy=summary.accuracy, loss=summary.loss):
+            yield f"On held-out data after round {summary.measured_in_round}: {quality}."
+        return
+    others = [name for name in MEASURES if name in metrics and name != measure]
+    scores = [f"{measure_name(m)} {score(m, metrics.get(m))}" for m in (measure, *others)]
+    yield (
+        f"The model of round {summary.measured_in_round} was kept. On "
+        f"{counted(summary.test_rows or 0, 'test row')}: {', '.join(scores)}."
+    )
+    yield " ".join(alternatives(measure, summary))
+    if found := [gain for silo in summary.silos if (gain := _gain(silo, summary))]:
+        answer, detail = overall_gain(found)
+        yield f"{answer} did better than alone, by {measure_name(measure)}. {detail}"
+        if any(is_doubtful(gain) for gain in found):
+            yield "In the table, ~ marks a gain that is within the noise."
+
+
+def _amount(major: float, summary: Summary) -> str:
+    return f"{major:,.2f}"
 
 
 def _quality(accuracy: float | None = None, loss: float | None = None) -> str:

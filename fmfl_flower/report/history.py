@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fmfl_flower.ledger.accounts import Account
+from fmfl_flower.ledger.gain import gains
 from fmfl_flower.ledger.reading import Reading
 from fmfl_flower.ledger.records import Adjustment, Event, Line, Reply, Round, Status
-from fmfl_flower.ledger.summary import natural_order
+from fmfl_flower.ledger.summary import entitled, natural_order
+from fmfl_flower.report.wording import money
 
 
 class Cell(Enum):
@@ -108,22 +110,28 @@ class History:
         self.notes: dict[str, list[int]] = defaultdict(list)
         self._costs, self._revenues = [0], [0]
         self._silos: dict[str, SiloHistory] = {}
+        self.hashes: list[str] = []
         for row in reading:
             self.written = row.written
+            self.hashes.append(row.hash)
+            if row.number == 0:
+                self.began = self.ended = row.written
             for name in self.accounts.silos.keys() - self._silos.keys():
                 self._silos[name] = SiloHistory(name, self.accounts.silos[name])
             if isinstance(row.entry, Round):
                 self._add_round(row.entry)
+                self.ended = row.written
             elif isinstance(row.entry, Adjustment):
                 self.adjustments.append((self.accounts.rounds, row.entry))
                 self._revenues[-1] += row.entry.amount
                 self._silos[row.entry.silo].posted["credit"] += row.entry.amount
         self.opening = self.accounts.opening
+        self.decimals = 2
+        self.outcome = self.accounts.closing.outcome if self.accounts.closing else None
+        self.gains, self.entitled = gains(self.outcome), entitled(self.accounts.closing)
+        self.by_name = [self._silos[name] for name in sorted(self._silos, key=natural_order)]
         order = [Status.SUSPENDED, Status.LEFT, Status.ACTIVE]
-        self.silos = sorted(
-            self._silos.values(),
-            key=lambda silo: (order.index(silo.account.status), natural_order(silo.name)),
-        )
+        self.silos = sorted(self.by_name, key=lambda silo: order.index(silo.account.status))
         # Running totals, from round 0.
         self.costs, self.revenues = list(accumulate(self._costs)), list(accumulate(self._revenues))
 
@@ -136,6 +144,13 @@ class History:
             self.metrics[name][entry.round] = value
         for line in entry.lines:
             self._silos[line.silo].add(line, entry.round)
+
+    def money(self, minor: int) -> str:
+        return money(minor, self.decimals)
+
+    @property
+    def rows(self) -> float:
+        return sum(silo.account.size or 0 for silo in self.silos)
 
     def having(self, status: Status) -> list[SiloHistory]:
         return [silo for silo in self.silos if silo.account.status is status]

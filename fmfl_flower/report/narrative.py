@@ -1,14 +1,23 @@
-"""A run in plain words: the three answers at the top of the report, and each silo's story."""
+"""A run in plain words: the answers at the top of the report, and each silo's story."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fmfl_flower.ledger.outcome import Outcome
 from fmfl_flower.ledger.records import Event, Reply, Status
+from fmfl_flower.report.benefit import WITHIN_NOISE, alternatives, is_doubtful, overall_gain
 from fmfl_flower.report.history import Change, History, SiloHistory
-from fmfl_flower.report.wording import counted, money, sentence, spans
+from fmfl_flower.report.wording import MEASURES, counted, measure_name, score, sentence, spans
 
 MOST_CHANGES = 8
+MEANINGS = {
+    "accuracy": "Accuracy is the part of the rows that a model labelled correctly.",
+    "f1_macro": "Macro F1 falls with misses and with false alarms, and counts every class equally.",
+    "auc": "AUC is the chance that a model ranks two rows of different classes in the right order.",
+    "exact_match": "Exact match is the part of the prompts that got exactly the expected answer.",
+    "loss": "Loss measures how unlikely a model finds the right answers, so lower is better.",
+}
 EVENTS = {
     Event.FIRST_CONTACT: "Got the starting checkpoint, free, in",
     Event.SERVED: "Got the current model in",
@@ -35,16 +44,71 @@ class Finding(NamedTuple):
     alarm: bool = False
 
 
-def score(measure: str, value: float) -> str:
-    return f"{value:.1%}" if measure == "accuracy" else f"{value:.4g}"
-
-
 def findings(history: History) -> list[Finding]:
-    return [_quality(history), _standings(history), _coverage(history)]
+    return [_quality(history), *_benefit(history), _standings(history), _coverage(history)]
+
+
+def measures(outcome: Outcome) -> list[str]:
+    """Return the measures in which the final model was scored, the headline first."""
+    ordered = dict.fromkeys([outcome.headline, *MEASURES, *outcome.metrics])
+    return [measure for measure in ordered if measure in outcome.metrics]
+
+
+def table_caption(history: History) -> Iterator[str]:
+    """Explain the columns of the table of members."""
+    yield "Rows are as enrolled, or else as the member stated them."
+    if history.outcome and history.gains:
+        lower = history.outcome.headline == "loss"
+        yield (
+            "The score alone is that of a model trained on the member's own data only. The gain is "
+            f"how much {'lower' if lower else 'higher'} the shared model's score is."
+        )
+        if any(is_doubtful(gain) for gain in history.gains.values()):
+            yield f"A gain marked “{WITHIN_NOISE}” could be due to the choice of test rows."
+    elif history.accounts.closing:
+        yield "No member trained a model alone in this run, so gains were not measured."
+    if any(silo.account.paid < 0 for silo in history.silos):
+        yield "A negative bill is paid to the member."
+
+
+def _benefit(history: History) -> Iterator[Finding]:
+    if found := [gain for silo, gain in history.gains.items() if silo in history.entitled]:
+        answer, detail = overall_gain(found)
+        if uncounted := len(history.silos) - len(found):
+            detail += (
+                f" This leaves out {counted(uncounted, 'member')} with no final model or no "
+                "score alone."
+            )
+        yield Finding("Who did better than alone?", answer, detail, answer.startswith("None"))
+
+
+def _final_quality(outcome: Outcome) -> tuple[str, str]:
+    measure = outcome.headline
+    detail = [
+        f"The run kept the model of round {outcome.round}, and scored it on "
+        f"{counted(outcome.test_rows, 'test row')}.",
+        *alternatives(measure, outcome),
+    ]
+    if measure == "f1_macro":
+        detail.append(
+            "Macro F1 counts every class equally. It comes first because the classes are "
+            "unbalanced, so a model could miss the rare ones and still be accurate."
+        )
+    elif measure == "loss":
+        detail.append("A lower loss is better.")
+    if (exact := outcome.metrics.get("exact_match")) is not None:
+        before = outcome.untuned.get("exact_match")
+        detail.append(
+            f"It gave exactly the expected answer to {exact:.1%} of the prompts"
+            + ("." if before is None else f", and the untuned model to {before:.1%}.")
+        )
+    return f"{score(measure, outcome.metrics[measure])} {measure_name(measure)}", " ".join(detail)
 
 
 def _quality(history: History) -> Finding:
-    question, measure = "How good did the model get?", history.measure
+    question, measure, outcome = "How good did the model get?", history.measure, history.outcome
+    if outcome and outcome.headline in outcome.metrics:
+        return Finding(question, *_final_quality(outcome))
     if measure is None:
         why = "This run scored the model on no held-out data."
         return Finding(
@@ -70,18 +134,18 @@ def _standings(history: History) -> Finding:
         for silo in history.having(Status.ACTIVE)
     )
     if back:
-        detail += f" {counted(back, 'silo')} came back from a suspension."
+        detail += f" {counted(back, 'member')} came back from a suspension."
     question = "Who was suspended?"
     if history.opening.observe:
         question = "Who would have been suspended?"
         detail += " This run only observed, and kept nobody out."
-    answer = f"{len(suspended) or 'None'} of {counted(len(history.silos), 'silo')}"
+    answer = f"{len(suspended) or 'None'} of {counted(len(history.silos), 'member')}"
     return Finding(question, answer, detail, alarm=bool(suspended))
 
 
 def _coverage(history: History) -> Finding:
     question, accounts = "Did the operator cover its costs?", history.accounts
-    cost = f"{money(accounts.cost)} {history.opening.currency}"
+    cost = f"{history.money(accounts.cost)} {history.opening.currency}"
     if history.opening.observe:
         offered = sum(
             offer.amount
@@ -91,15 +155,17 @@ def _coverage(history: History) -> Finding:
             if offer.round in served
         )
         detail = f"Its cost was {cost}. Its offers, all accepted, would have brought in"
-        return Finding(question, "Nobody was charged", f"{detail} {money(offered)}.")
+        return Finding(question, "Nobody was charged", f"{detail} {history.money(offered)}.")
     flow = "took in" if accounts.revenue >= 0 else "paid out"
-    detail = f"It {flow} {money(abs(accounts.revenue))} net, and its own cost was {cost}."
+    detail = f"It {flow} {history.money(abs(accounts.revenue))} net, and its own cost was {cost}."
     if held := sum(silo.account.held for silo in history.silos):
-        detail += f" Another {money(held)} is held for silos that did not reply."
+        detail += f" Another {history.money(held)} is held for members that did not reply."
     surplus = accounts.revenue - accounts.cost
     if surplus < 0:
-        return Finding(question, f"No, {money(-surplus)} short", detail, alarm=True)
-    return Finding(question, f"Yes, {money(surplus)} over" if surplus else "Yes, exactly", detail)
+        return Finding(question, f"No, {history.money(-surplus)} short", detail, alarm=True)
+    return Finding(
+        question, f"Yes, {history.money(surplus)} over" if surplus else "Yes, exactly", detail
+    )
 
 
 def story(silo: SiloHistory, history: History) -> list[str]:
@@ -138,7 +204,7 @@ def _judgements(silo: SiloHistory, history: History) -> Iterator[str]:
     yield from map(_told, silo.changes[-MOST_CHANGES:])
     for after, act in history.adjustments:
         if act.silo == silo.name:
-            what = f"credited it {money(-act.amount)}" if act.amount else "reinstated it"
+            what = f"credited it {history.money(-act.amount)}" if act.amount else "reinstated it"
             yield sentence(f"After round {after} the operator {what}: {act.reason}")
     reason, last = silo.account.reason, silo.changes[-1] if silo.changes else None
     if reason and not (last and (last.status is Status.SUSPENDED or reason in last.reason)):
@@ -147,17 +213,18 @@ def _judgements(silo: SiloHistory, history: History) -> Iterator[str]:
 
 def _payments(silo: SiloHistory, history: History) -> Iterator[str]:
     account, closing = silo.account, history.accounts.closing
-    parts = [f"{money(silo.posted[k])} {words}" for k, words in POSTED.items() if silo.posted[k]]
-    total = f"{'Paid' if account.paid >= 0 else 'Was paid'} {money(abs(account.paid))}"
+    parts = [
+        f"{history.money(silo.posted[k])} {words}" for k, words in POSTED.items() if silo.posted[k]
+    ]
+    total = f"{'Paid' if account.paid >= 0 else 'Was paid'} {history.money(abs(account.paid))}"
     total += f" {history.opening.currency}"
     yield f"{total}: {', '.join(parts)}." if len(parts) > 1 else f"{total}."
     if account.held:
-        yield f"Another {money(account.held)} is held until it is heard from."
+        yield f"Another {history.money(account.held)} is held until it is heard from."
     offer = account.line.offer if account.line else None
     if offer and account.status is not Status.SUSPENDED and history.priced:
-        what = (
-            f"Its last offer, for round {offer.round}, was {money(offer.price + offer.on_delivery)}"
-        )
+        amount = history.money(offer.price + offer.on_delivery)
+        what = f"Its last offer, for round {offer.round}, was {amount}"
         yield sentence(f"{what}: {offer.reason}" if offer.reason else what)
     if closing and silo.name in closing.undelivered:
         yield "It is entitled to the final model, which could not be delivered to it."

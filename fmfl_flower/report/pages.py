@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fmfl_flower.ledger.files import FileKind
 from fmfl_flower.ledger.records import Status
-from fmfl_flower.report import narrative, wording
+from fmfl_flower.report import benefit, narrative, wording
+from fmfl_flower.report.confusion import Confusion
 from fmfl_flower.report.history import Cell, History
 
 BEFORE_TITLE = rb"<!doctype html>.{,400}content=\"default-src 'none'; img-src data:[^<]*<title>"
@@ -28,6 +30,11 @@ def write_report(folder: str | Path) -> Path:
         "report.html",
         history=history,
         accounts=history.accounts,
+        outcome=history.outcome,
+        gains=history.gains,
+        confusion=Confusion(history.outcome.confusion if history.outcome else ()),
+        places={silo.name: place for place, silo in enumerate(history.silos)},
+        benefit=benefit,
         suspended=history.having(Status.SUSPENDED),
         legend=[cell for cell in Cell if cell in shown],
         terms=_flat(history.opening.terms),
@@ -40,7 +47,9 @@ def write_comparison(folders: Sequence[str | Path], out: str | Path) -> dict[str
     paths = list(dict.fromkeys(Path(folder).resolve() for folder in folders))
     shared = os.path.commonpath([path.parent for path in paths])
     runs = {str(path.relative_to(shared)): History(path) for path in paths}
-    table = {name: _outcome(history) for name, history in runs.items()}
+    headlines = [history.outcome.headline for history in runs.values() if history.outcome]
+    measures = list(dict.fromkeys([*headlines, "accuracy", "loss"]))
+    table = {name: _column(history, measures) for name, history in runs.items()}
     _write(
         Path(out),
         "comparison.html",
@@ -55,25 +64,31 @@ def write_comparison(folders: Sequence[str | Path], out: str | Path) -> dict[str
 def _write(path: Path, template: str, **facts: Any) -> Path:
     from fmfl_flower.report import charts  # matplotlib takes a second, which statements can skip
 
-    templates = Environment(
+    PAGES[template].write(path, render(template, charts=charts, narrative=narrative, **facts))
+    return path
+
+
+def render(template: str, **facts: Any) -> str:
+    return _templates().get_template(template).render(wording=wording, **facts)
+
+
+@cache
+def _templates() -> Environment:
+    return Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = templates.get_template(template)
-    text = page.render(charts=charts, narrative=narrative, wording=wording, **facts)
-    PAGES[template].write(path, text)
-    return path
 
 
-def _outcome(history: History) -> dict[str, str]:
+def _column(history: History, measures: Sequence[str]) -> dict[str, str]:
     accounts, opening = history.accounts, history.opening
+    final = history.outcome.metrics if history.outcome else accounts.metrics
     scores = {
-        measure.capitalize(): narrative.score(measure, values[max(values)]) if values else "–"
-        for measure in ("accuracy", "loss")
-        for values in [history.metrics.get(measure)]
+        wording.capital(wording.measure_name(measure)): wording.score(measure, final.get(measure))
+        for measure in measures
     }
     return {
         "Mechanism": opening.mechanism + " (observing)" * opening.observe,
@@ -81,9 +96,9 @@ def _outcome(history: History) -> dict[str, str]:
         **scores,
         **{status.capitalize(): str(len(history.having(status))) for status in Status},
         "Currency": opening.currency,
-        "Net revenue": wording.money(accounts.revenue),
-        "Cost": wording.money(accounts.cost),
-        "Surplus": wording.money(accounts.revenue - accounts.cost),
+        "Net revenue": history.money(accounts.revenue),
+        "Cost": history.money(accounts.cost),
+        "Surplus": history.money(accounts.revenue - accounts.cost),
     }
 
 

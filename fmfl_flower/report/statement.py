@@ -1,23 +1,24 @@
-"""A silo's statement: what it paid each round and why, and nothing of any other silo."""
+"""A silo's statement: what it gained, what it paid and why, and nothing of any other silo."""
 
 import csv
 import io
-import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.accounts import silo_records
-from fmfl_flower.ledger.chain import digest
 from fmfl_flower.ledger.extract import read_extract
 from fmfl_flower.ledger.files import FileKind
 from fmfl_flower.ledger.reading import Reading
-from fmfl_flower.ledger.records import Adjustment, Event, Line, Offer, Opening
-from fmfl_flower.report.wording import counted, exact, inert
+from fmfl_flower.ledger.records import Adjustment, Closing, Event, Line, Offer, Opening
+from fmfl_flower.ledger.summary import entitled
+from fmfl_flower.report.benefit import own_gain
+from fmfl_flower.report.wording import counted, exact, file_stem, inert
 
 STATEMENT_FILE = FileKind("a statement", '\ufeff"silo","currency","round","written",'.encode())
-AMOUNTS = ("price", "catch_up", "on_delivery", "credit", "paid", "total_paid", "held")
+DUE = ("price", "catch_up", "on_delivery", "credit", "paid")
+AMOUNTS = (*DUE, "total_paid", "held")
 
 
 class StatementRow(NamedTuple):
@@ -45,6 +46,8 @@ class Statement:
         self.observe = opening.observe
         self.rows: list[StatementRow] = []
         self.paid = self.held = 0
+        self.decimals = 2
+        self.answers: dict[str, str] = {}  # to a member's questions about the whole run
         self._offer: Offer | None = None
 
     def add(self, record: Line | Adjustment, *, round: int, written: str) -> None:
@@ -68,6 +71,11 @@ class Statement:
         self.paid += paid
         amounts = (price, catch_up, on_delivery, credit, paid, self.paid, self.held)
         self.rows.append(StatementRow._make((round, written, *facts, *amounts, why)))
+
+    def close(self, closing: Closing | None) -> None:
+        if closing and (outcome := closing.outcome):
+            gain = own_gain(outcome, self.silo, entitled=self.silo in entitled(closing))
+            self.answers["What did you gain?"] = " ".join([*gain, *outcome.notes])
 
     def _reasons(self, line: Line, round: int) -> Iterable[str]:
         offer = self._offer
@@ -94,17 +102,23 @@ class Statement:
         text = io.StringIO()
         table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
         table.writerow(["silo", "currency", *StatementRow._fields])
-        for row in self.rows:
-            cells = (exact(v) if k in AMOUNTS else v for k, v in row._asdict().items())
+        for row in (*self.rows, *self._answer_rows()):
+            cells = (
+                exact(v, self.decimals) if k in AMOUNTS else v for k, v in row._asdict().items()
+            )
             table.writerow(map(inert, (self.silo, self.currency, *cells)))
         return "\ufeff" + text.getvalue()
 
+    def _answer_rows(self) -> Iterable[StatementRow]:
+        """Return the answers as last rows, which add nothing to any sum."""
+        nothing: dict[str, Any] = dict.fromkeys(DUE, 0)
+        for last in self.rows[-1:]:
+            for question, answer in self.answers.items():
+                yield last._replace(event="note", why=f"{question} {answer}", **nothing)
+
     @property
     def file_name(self) -> str:
-        """A name that is safe, and is no other silo's even where the disk ignores case."""
-        plain = re.sub(r"[^a-z0-9_-]+", "_", self.silo.lower())[:100]
-        mark = "" if plain == self.silo else f".{digest(self.silo.encode())[:12]}"
-        return f"statement-{plain}{mark}.csv"
+        return f"statement-{file_stem(self.silo)}.csv"
 
 
 def read_statements(source: str | Path, silo: str | None = None) -> list[Statement]:
@@ -116,6 +130,7 @@ def read_statements(source: str | Path, silo: str | None = None) -> list[Stateme
         statement = Statement(extract.silo, extract.opening)
         for item in extract.items:
             statement.add(item.record, round=item.round, written=item.written)
+        statement.close(extract.closing)
         return [statement]
 
     reading = Reading(source)
@@ -129,4 +144,6 @@ def read_statements(source: str | Path, silo: str | None = None) -> list[Stateme
                 statements[record.silo].add(record, round=accounts.rounds, written=row.written)
     if silo is not None:
         accounts.known(silo)
+    for statement in statements.values():
+        statement.close(accounts.closing)
     return list(statements.values())

@@ -8,6 +8,7 @@ import pytest
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.book import Ledger
+from fmfl_flower.ledger.outcome import SampleAnswer
 from fmfl_flower.ledger.records import Event, Line, Offer, Reply, Status
 from fmfl_flower.ledger.summary import summarise
 from fmfl_flower.mechanism.registry import BUILT_IN
@@ -17,6 +18,7 @@ from fmfl_flower.report.narrative import findings, story
 from fmfl_flower.report.wording import money, spans
 from tests.books import test_rules
 from tests.books.drafts import START, commit, opening, write
+from tests.books.outcomes import cells, classifier, close_with
 from tests.books.toy import federate
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
@@ -78,7 +80,7 @@ def test_the_three_answers_worked_out_by_hand(tmp_path):
             "On held-out data after round 5, from 50.0% after round 1. "
             "Its best was 97.0%, after round 3.",
         ),
-        ("None of 1 silo", "1 in good standing."),
+        ("None of 1 member", "1 in good standing."),
         ("No, 0.20 short", "It took in 6.40 net, and its own cost was 6.60 EUR."),
     ]
     history = History(tmp_path)
@@ -103,7 +105,7 @@ def test_a_real_runs_report_says_who_was_suspended_and_why(run, fmfl):
     page, summary = html.unescape((run / "report.html").read_text()), summarise(run)
     top = page[: page.index("<img")]
     assert f"{summary.accuracy:.1%} accuracy" in top
-    assert "1 of 7 silos" in top
+    assert "1 of 7 members" in top
     assert re.search(r">free<.*\n.*Suspended in round \d+: .*unchanged", top)
     assert "the operator credited it 1.25: our server was slow" in page
     assert page.count("<img") == 5
@@ -115,7 +117,7 @@ def test_a_report_can_be_drawn_while_the_run_is_going(tmp_path):
         assert "No round has ended yet" in write_report(tmp_path).read_text()
         commit(ledger, 1, metrics={"loss": 0.25})
         page = write_report(tmp_path).read_text()
-        assert "0.25 loss" in page
+        assert "0.250 loss" in page
         assert "still going" in page
         commit(ledger, 2)
 
@@ -174,13 +176,20 @@ def test_in_a_browser_500_silos_are_all_there_and_the_answers_come_first(tmp_pat
     names = [f"silo-{number}" for number in range(500)]
     seen = browse(write_report(crowd(tmp_path / "run", names)), 1280)
     assert sorted(seen["names"]) == sorted(names)
-    assert seen["answers"][1] == "167 of 500 silos"
-    assert seen["answersEnd"] < 400
+    assert seen["answers"][1] == "167 of 500 members"
+    assert seen["answersEnd"] < 900
 
 
 def test_in_a_phones_browser_awkward_names_stay_text(tmp_path, browse):
     seen = browse(write_report(crowd(tmp_path / "<b>run", AWKWARD)), 400)
     assert sorted(seen["names"]) == sorted(name.replace("\x00", "") for name in AWKWARD)
+
+
+def test_in_a_phones_browser_awkward_classes_and_answers_stay_text(run, browse):
+    sample = SampleAnswer(prompt=AWKWARD[-1], expected="", before=AWKWARD[0], after=AWKWARD[1])
+    confusion = cells([[1234] * len(AWKWARD)] * len(AWKWARD), AWKWARD)
+    close_with(run, classifier(confusion=confusion, samples=[sample], notes=AWKWARD))
+    assert browse(write_report(run), 400)["answers"][:2] == ["90.0% accuracy", "1 of 4 members"]
 
 
 def test_in_a_browser_a_comparison_draws(run, tmp_path, browse):
