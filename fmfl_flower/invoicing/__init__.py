@@ -1,0 +1,1 @@
+"""Invoices and credit notes from a run's books, and their lines for an accounting system."""
