@@ -41,7 +41,9 @@ def predict(
     folder: Run,
     files: Annotated[
         list[Path] | None,
-        typer.Argument(help="Images; CSV, JSON Lines or Parquet files; or folders of these."),
+        typer.Argument(
+            help="Images; tables such as CSV, Excel or JSON Lines; or folders of these."
+        ),
     ] = None,
     text: Annotated[list[str] | None, typer.Option(help="A text or prompt. Repeatable.")] = None,
     column: Annotated[str | None, typer.Option(help="The column that holds the inputs.")] = None,
@@ -57,8 +59,9 @@ def predict(
     if any(not typed.strip() for typed in text or ()):
         raise FmflError("--text is empty.")
     from fmfl_flower.training import prediction
+    from fmfl_flower.training.unlabelled import unlabelled_rows
 
-    sources = prediction.unlabelled_rows(files or (), text or (), task, column=column)
+    sources = unlabelled_rows(files or (), text or (), task, column=column)
     table = csv.writer(sys.stdout, lineterminator="\n")
     rows: Iterable[tuple[object, ...]]
     if task.classes:

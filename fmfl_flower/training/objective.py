@@ -57,7 +57,7 @@ class Objective(ABC):
 
     @abstractmethod
     def probe(self) -> Pick:
-        """Two made-up examples, of unequal length if they are texts."""
+        """Two made-up examples."""
 
     @abstractmethod
     def stock_logits(self, *inputs: Tensor) -> Tensor:
@@ -71,8 +71,8 @@ class Objective(ABC):
         """`stock_logits` as the fast path computes them."""
         return self.stock_logits(*inputs)
 
-    def check_model(self) -> None:  # noqa: B027
-        """Refuse a model that runs, but cannot learn this task."""
+    def check_probe(self, logits: Tensor) -> None:  # noqa: B027
+        """Refuse a model whose logits for the probe show that it cannot learn this task."""
 
     def take_shortcuts(self) -> None:
         """Speed the model up in ways that spoil it for export."""

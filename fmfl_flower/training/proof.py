@@ -22,9 +22,12 @@ from fmfl_flower.training.lora import BatchedLora, weight_change
 from fmfl_flower.training.objective import Objective
 
 # The norm of the difference that rounding may explain, as a share of the norm of the logits.
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
-# The probe's BA, as a share of the norm of the weight that it is added to.
-PROBE_STRENGTH = 0.2
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+# With no other path left, only a difference that rounding could never explain refuses a model.
+LAST_TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 0.5}
+# The probe's BA, as a share of the norm of the weight that it is added to. A much stronger
+# one makes a deep model magnify its rounding errors.
+PROBE_STRENGTH = 0.05
 
 
 class PathDiffers(Exception):
@@ -37,7 +40,7 @@ class Reference:
     def __init__(self, objective: Objective, layers: AdaptedLayers) -> None:
         model, self._probe = objective.model, objective.probe()
         self.layout = layers.layout(model, objective.settings.rank)
-        self._tolerance = TOLERANCE[model.dtype]
+        self._dtype = model.dtype
         tensors = _random_adapter(model, self.layout, objective.settings.scale)
         self._adapter = torch.cat([tensor.flatten() for tensor in tensors.values()])
         inputs = objective.collate([self._probe], width=2).inputs
@@ -45,8 +48,15 @@ class Reference:
             self.logits = objective.unpadded_logits(*inputs).float()
         if not self.logits.isfinite().all():
             raise FmflError(f"The model {model.name_or_path!r} gives logits that are not finite.")
+        objective.check_probe(self.logits)
 
-    def fault(self, adapted: AdaptedModel, *, silos: int = 1) -> str | None:
+    def fault(
+        self,
+        adapted: AdaptedModel,
+        *,
+        silos: int = 1,
+        tolerance: dict[torch.dtype, float] = TOLERANCE,
+    ) -> str | None:
         """Why `adapted` cannot stand for the stock model, or None if it can.
 
         The other silos in the batch have adapters of NaN, so the slightest leak from them shows.
@@ -63,7 +73,7 @@ class Reference:
             raise
         except Exception as error:
             return f"it fails with {type(error).__name__}: {gist(error)}"
-        if not difference <= self._tolerance * norm:
+        if not difference <= tolerance[self._dtype] * norm:
             return f"its logits differ from the stock model's by {difference / norm:.2%}"
         return None if gradients[-1].isfinite().all() else "its gradient is not finite"
 
@@ -89,7 +99,7 @@ def plain_path(objective: Objective, layers: AdaptedLayers, reference: Reference
     adapted = PeftLora(objective, layers, reference.layout)
     if reference.fault(adapted):
         adapted.pads = False
-        if fault := reference.fault(adapted):
+        if fault := reference.fault(adapted, tolerance=LAST_TOLERANCE):
             raise FmflError(
                 f"The model {objective.settings.name!r} cannot be trained with LoRA: under plain "
                 f"PEFT, {fault}. Choose other model.targets, or another model."

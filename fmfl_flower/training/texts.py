@@ -161,23 +161,21 @@ class InstructionTuning(TextObjective):
             raise FmflError(f"{self.settings.name} needs a tokenizer.json for instruction tuning.")
         ensure_chat_template(self.tokenizer)
 
-    @torch.no_grad()
-    def check_model(self) -> None:
-        """A model that sees later tokens would learn to copy its answers."""
+    def probe(self) -> Pick:
+        """They differ only from the third token on. Under a causal mask, padding cannot matter."""
         tokens = self._ordinary_tokens()
-        pair = self.upload(np.array([tokens[:5], tokens[:2] + tokens[5:]]))
-        one, other = self._all_logits(pair, torch.ones_like(pair)).float()
-        early, late = ((one - other)[part].norm() for part in (slice(2), slice(2, None)))
+        return _pick_of([tokens[:4], tokens[:2] + tokens[4:6]])
+
+    def check_probe(self, logits: Tensor) -> None:
+        """A model that sees later tokens would learn to copy its answers."""
+        difference = logits[:3] - logits[3:6]
+        early, late = difference[:2].norm(), difference[2].norm()
         # A mixture of experts rounds differently when other tokens share an expert.
         if early > (1e-4 if self.model.dtype == torch.float32 else 0.1) * late:
             raise FmflError(
                 f"Instruction tuning needs a causal model, and {self.settings.name} is not: "
                 "its output for a token depends on the tokens after it."
             )
-
-    def probe(self) -> Pick:
-        tokens = self._ordinary_tokens()
-        return _pick_of([tokens[:5], tokens[5:]])
 
     def tokenise(self, examples: list[Example]) -> list[Encoded]:
         return [tokenise_chat(self.tokenizer, *example, limit=self.limit) for example in examples]
@@ -209,6 +207,8 @@ class InstructionTuning(TextObjective):
 
     def unpadded_logits(self, *inputs: Tensor) -> Tensor:
         tokens, real, places = inputs
+        if real.all():
+            return self.stock_logits(*inputs)
         examples = zip(tokens, real, strict=True)
         logits = [self._all_logits(x[own][None], own[own][None])[0] for x, own in examples]
         places_without_padding = real.flatten().cumsum(0)[places] - 1

@@ -72,7 +72,6 @@ class Trainer:
         arguments = model, self.task, self.device, choose_dtype(self.device)
         objective, lacking = load_objective(*arguments)
         layers = find_layers(objective, lacking)
-        objective.check_model()
         self.trained_head = trained_head(objective, layers, lacking)
         reference = proof.Reference(objective, layers)
         self._outputs = reference.logits.shape[1]
