@@ -19,7 +19,7 @@ from fmfl_flower.training.dense import oriented
 from fmfl_flower.training.layers import AdaptedLayers
 from fmfl_flower.training.layout import LORA_A, LORA_B, Layout
 from fmfl_flower.training.lora import BatchedLora, weight_change
-from fmfl_flower.training.objective import Objective
+from fmfl_flower.training.objective import Objective, Pick
 
 # The norm of the difference that rounding may explain, as a share of the norm of the logits.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
@@ -32,6 +32,14 @@ PROBE_STRENGTH = 0.05
 
 class PathDiffers(Exception):
     pass
+
+
+class PaddedPick(Pick):
+    """As if it shared its batch with a longer text."""
+
+    @property
+    def length(self) -> int:
+        return super().length + 3
 
 
 class Reference:
@@ -63,7 +71,7 @@ class Reference:
         """
         adapters = self._adapter.repeat(silos, 1)
         adapters[:-1] = math.nan
-        inputs = adapted.objective.collate([self._probe] * silos, width=2).inputs
+        inputs = adapted.objective.collate([PaddedPick(*self._probe)] * silos, width=2).inputs
         try:
             with torch.enable_grad():
                 logits = adapted.logits(adapters.requires_grad_(), inputs)[-1]
@@ -75,7 +83,12 @@ class Reference:
             return f"it fails with {type(error).__name__}: {gist(error)}"
         if not difference <= tolerance[self._dtype] * norm:
             return f"its logits differ from the stock model's by {difference / norm:.2%}"
-        return None if gradients[-1].isfinite().all() else "its gradient is not finite"
+        if not gradients[-1].isfinite().all():
+            return "its gradient is not finite"
+        # Reformer computes its own gradients, and gives none to a layer on frozen inputs.
+        if norm > 0 and not gradients[-1, : self.layout.end_of_a].any():
+            return "no gradient reaches LoRA"
+        return None
 
 
 def fast_path(objective: Objective, layers: AdaptedLayers, reference: Reference) -> AdaptedModel:

@@ -124,7 +124,7 @@ class TextClassification(TextObjective):
 
     def probe(self) -> Pick:
         tokens = self._ordinary_tokens()
-        texts = [("probe", self.tokenizer.decode(part)) for part in (tokens, tokens[-4:])]
+        texts = [("probe", self.tokenizer.decode(part)) for part in (tokens, tokens[-5:])]
         return _pick_of([tokens for tokens, _ in self.tokenise(texts)])
 
     def tokenise(self, examples: list[Example]) -> list[Encoded]:
@@ -162,7 +162,7 @@ class InstructionTuning(TextObjective):
         ensure_chat_template(self.tokenizer)
 
     def probe(self) -> Pick:
-        """They differ only from the third token on. Under a causal mask, padding cannot matter."""
+        """They differ only from the third token on."""
         tokens = self._ordinary_tokens()
         return _pick_of([tokens[:4], tokens[:2] + tokens[4:6]])
 

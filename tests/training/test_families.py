@@ -28,9 +28,11 @@ CASES = [
     (TEXTS, "longformer", "fast, one silo at a time", ""),
     # Padding changes their output.
     (TEXTS, "fnet", "plain", ""),
+    (TEXTS, "canine", "plain", ""),
     (TEXTS, "xlnet", "plain", ""),
     (IMAGES, "bit", "refused", "no layer that LoRA can be merged into"),
     (IMAGES, "mobilenet_v2", "refused", "under plain PEFT, it fails with .* 'stride'"),
+    (TEXTS, "reformer", "refused", "no gradient reaches LoRA"),
     (CHATS, "xlm", "refused", "needs a causal model"),
 ]
 
