@@ -46,19 +46,11 @@ class Source:
     held_out: list[HeldOut] = field(default_factory=list)
     """With the best for testing first."""
 
-    def __iter__(self) -> Iterator[list]:
-        return iter((self.train, self.held_out))
-
 
 def open_source(
-    source: str,
-    *,
-    known: Collection[str],
-    unused: list[Unused] | None = None,
-    subset: str | None = None,
+    source: str, *, known: Collection[str], unused: list[Unused], subset: str | None = None
 ) -> Source:
     """`known` are names that mark a header row. Whatever is not read is added to `unused`."""
-    unused = [] if unused is None else unused
     path = Path(source).expanduser()
     if path.is_dir():
         return _open_folder(path, known, unused)
@@ -71,11 +63,8 @@ def open_source(
     return _open_hub(source, subset, unused)
 
 
-def files_under(
-    folder: Path, suffixes: Collection[str], unused: list[Unused] | None = None
-) -> list[Path]:
+def files_under(folder: Path, suffixes: Collection[str], unused: list[Unused]) -> list[Path]:
     """Return the files with these suffixes, in a fixed order."""
-    unused = [] if unused is None else unused
     found = []
     for path in _walk(folder, unused, frozenset()):
         if NOT_DATA.fullmatch(path.name):
