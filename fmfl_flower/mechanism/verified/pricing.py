@@ -1,7 +1,6 @@
-"""Stage 4: a price that falls with contribution, within bounds fixed beforehand."""
+"""Stage 4, for a price per round: it falls with contribution, within bounds fixed beforehand."""
 
-import math
-
+from fmfl_flower.mechanism.settlement import sigmoid_rate
 from fmfl_flower.mechanism.terms import to_major
 
 
@@ -11,8 +10,7 @@ def price(contribution: float, *, p_min: float, p_max: float, kappa: float, shar
     Equation (10) as printed rises with Φ, against the paper's own text, and takes its bounds from
     the last round's payments, which halves their spread every round.
     """
-    # The same curve, but tanh cannot overflow.
-    return share + p_min + (p_max - p_min) * (1 - math.tanh(kappa * max(0.0, contribution) / 2))
+    return share + p_min + (p_max - p_min) * sigmoid_rate(contribution, kappa=kappa)
 
 
 def cost_share(*, unrecovered: int, buyers: int, cap: float) -> float:
