@@ -15,15 +15,18 @@ LENGTH = 1021
 PRINT_LENGTH = 16
 
 
-def _load(value: Any) -> Vector:
-    return np.frombuffer(base64.b64decode(value), np.float32) if isinstance(value, str) else value
+def _stored_as(dtype: type[np.floating]) -> tuple[PlainValidator, PlainSerializer]:
+    def load(value: Any) -> Vector:
+        return np.frombuffer(base64.b64decode(value), dtype) if isinstance(value, str) else value
+
+    def dump(value: Vector) -> str:
+        return base64.b64encode(value.astype(dtype).tobytes()).decode()
+
+    return PlainValidator(load), PlainSerializer(dump)
 
 
-def _dump(value: Vector) -> str:
-    return base64.b64encode(value.astype(np.float32).tobytes()).decode()
-
-
-Sketch = Annotated[Any, PlainValidator(_load), PlainSerializer(_dump)]
+Sketch = Annotated[Any, *_stored_as(np.float32)]
+HalfPrecision = Annotated[Any, *_stored_as(np.float16)]
 
 
 def sketch(vector: Vector, seed: int) -> Vector:
