@@ -30,7 +30,7 @@ class Compared(Verified):
     """Sets the estimate beside the exact values in every tenth round."""
 
     def __init__(self):
-        super().__init__(confidence=False)
+        super().__init__(confidence=False, p_max=20)
         self.agreement = {}
 
     def review(self, evidence, rng):

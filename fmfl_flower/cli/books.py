@@ -1,5 +1,6 @@
 """Commands that check the books, add to them, and show a silo its part of them."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,10 +32,12 @@ NOT_RECOMPUTED = (
 def verify(folder: Folder, key: Key = None) -> None:
     """Check the chain, the signatures, every figure and the balance. Exits 1 if they fail."""
     from fmfl_flower.ledger.verify import verify
-    from fmfl_flower.report.wording import counted, money
+    from fmfl_flower.mechanism.terms import to_text
+    from fmfl_flower.report.wording import counted
 
     found = verify(folder, operator_key=key)
     accounts, head = found.accounts, found.head
+    money = partial(to_text, decimals=accounts.opening.decimals)
     entries = f"{head.length:,} {'entry' if head.length == 1 else 'entries'}"
     verdict = "hold" if found.signer_known else "add up, but their signer is NOT confirmed"
     _say(
@@ -46,6 +49,8 @@ def verify(folder: Folder, key: Key = None) -> None:
         else NOT_RECOMPUTED.format(accounts.opening.mechanism, "fmfl_flower.ledger.verify.verify"),
         f"Acceptances: {found.offers['signed']:,} signed by the key on record for the silo, "
         f"{found.offers['unsigned']:,} unsigned.",
+        *["Recomputed the settlement: every charge, discount, refund and net bill."]
+        * bool(accounts.settlement),
         f"Net revenue is {money(accounts.revenue)} {accounts.opening.currency}, and the cost "
         f"{money(accounts.cost)}.",
         f"The last entry's hash is {head.hash}.",
@@ -107,9 +112,11 @@ def check(
     """As a silo, hold an extract against your receipts and acceptances. Exits 1 if they differ."""
     from fmfl_flower.ledger.extract import check_extract, read_extract
     from fmfl_flower.ledger.receipts import ReceiptBox
-    from fmfl_flower.report.wording import counted, money
+    from fmfl_flower.mechanism.terms import to_text
+    from fmfl_flower.report.wording import counted
 
     given = read_extract(extract)
+    money = partial(to_text, decimals=given.opening.decimals)
     found = check_extract(given, ReceiptBox(receipts), operator_key=key)
     _say(
         f"The extract for {given.silo} agrees with your {counted(found.receipts, 'receipt')}.",
@@ -123,6 +130,8 @@ def check(
         f"Paid {money(found.account.paid)} {given.opening.currency}, with "
         f"{money(found.account.held)} held.",
     )
+    if found.account.bill:
+        _say("Your bill follows from your own lines and the settlement's totals.")
     if found.unconfirmed:
         _say(f"You hold no receipt yet for its last {counted(found.unconfirmed, 'record')}.")
     _say(*_not_confirmed(found.on_trust))
@@ -134,7 +143,16 @@ def reinstate(folder: Folder, silo: Silo, reason: Reason) -> None:
     from fmfl_flower.ledger.acts import reinstate
 
     reinstate(folder, silo, reason=reason)
-    _say(f"Reinstated {silo}, from the next round on.")
+    _say(f"Reinstated {silo}, from the next round on. Closed books are settled again.")
+
+
+@commands.command(rich_help_panel=PANEL)
+def settle(folder: Folder) -> None:
+    """Close and settle a run that was stopped before its end. It can still be resumed."""
+    from fmfl_flower.ledger.acts import settle
+
+    settle(folder)
+    _say("Settled. Each silo pays for the models that it got. `fmfl invoice` writes the bills.")
 
 
 @commands.command(rich_help_panel=PANEL)

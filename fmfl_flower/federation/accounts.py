@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from fmfl_flower.ledger.records import Answer, Event, Offer, Posting, Status
+from fmfl_flower.mechanism.settlement import Credit
 
 # A silo counts as having left after this many rounds of declining or silence.
 ROUNDS_TO_LEAVE = 3
@@ -42,12 +43,13 @@ class Account(BaseModel):
 
     suspended: bool = False
     contribution: float = 0.0
+    credit: Credit | None = None
     verdict: str = ""
 
     offer: Offer | None = None
     answer: Answer | None = None
     has_bought: bool = False
-    missed: int = 0  # rounds that no catch-up fee has paid for yet
+    missed: int = 0  # rounds since its last purchase that it did not take part in
     held: tuple[Posting, ...] = ()
     replaced: bool = False  # a newcomer has been taken for this silo under another name
 
@@ -72,13 +74,15 @@ class Account(BaseModel):
 
     def buy(self, offer: Offer) -> None:
         """Charge for an accepted offer. The charge is held until the silo is next heard from."""
+        self.missed -= offer.missed
+        self.has_bought = True
+        if offer.by_progress:
+            return  # charged when the round is booked
         charges = (
             Posting(kind="price", round=offer.round, amount=offer.price, held=True),
             Posting(kind="catch-up", round=offer.round, amount=offer.catch_up, held=True),
         )
         self.held += tuple(charge for charge in charges if charge.amount)
-        self.missed -= offer.missed
-        self.has_bought = True
 
     def post(self, round_number: int) -> tuple[Posting, ...]:
         """Return this round's postings: all that is held falls due unless the silo is silent."""

@@ -22,6 +22,7 @@ from fmfl_flower.ledger.book import Ledger
 from fmfl_flower.ledger.chain import digest
 from fmfl_flower.ledger.outcome import Outcome
 from fmfl_flower.ledger.records import Closing, Enrolment, Line, Offer, Opening, Round
+from fmfl_flower.mechanism import progress
 from fmfl_flower.mechanism.protocol import Mechanism
 from fmfl_flower.mechanism.registry import BUILT_IN
 from fmfl_flower.mechanism.verified import Verified
@@ -41,6 +42,8 @@ class Memory(BaseModel, ser_json_inf_nan="constants", defer_build=True):
     losses: list[float] = Field(default_factory=list)
     best_loss: float = math.inf
     best_round: int | None = None  # None while the latest model is the one to keep
+    starting_loss: float = math.nan  # from which progress counts
+    steps: int = 0  # the rounds in which the model moved
 
 
 class Federation:
@@ -63,6 +66,10 @@ class Federation:
         self.gated = self.mechanism.gated and not setup.observe
         self.memory = Memory()
         self.ledger = Ledger(setup.out, resume=setup.resume)
+        if self.ledger.opening:
+            self.mechanism.resume_under(self.ledger.opening.terms)
+        self.tariff = self.mechanism.tariff
+        self.evaluated: Set[str] = set()  # the silos that have shown they hold the latest model
         self.planned_rounds: int | None = None
         self.begun = False
         self._resumed = False  # and has held no round since
@@ -77,10 +84,13 @@ class Federation:
         if self.start_referee:
             # A faulty `Validation` fails here, before it can use up the folder.
             self.memory.losses = [_finite_loss(self.start_referee)]
+            if self.tariff:
+                self.memory.starting_loss = progress.starting_loss(self.start_referee)
         stored = serialise(model)
         opening = Opening(
             mechanism=_recorded_name(self.mechanism),
             terms=_recorded_terms(self.mechanism, self.ledger.opening),
+            tariff=self.tariff,
             observe=self.setup.observe,
             start_hash=digest(stored),
             enrolments=dict(self.setup.enrolments),
@@ -116,6 +126,10 @@ class Federation:
     @property
     def final_round(self) -> int:
         return self.memory.best_round or self.memory.completed
+
+    @property
+    def keeps_latest(self) -> bool:
+        return self.memory.best_round is None
 
     @property
     def early_end(self) -> str:
@@ -218,10 +232,11 @@ class Federation:
             revenue=sum(p.amount for line in lines for p in line.postings if not p.held),
             metrics=self._score(model, round_number),
             note=note,
+            progress=self._progress(model, round_number) if self.tariff else None,
             best_hash=digest(set_aside) if set_aside else None,
             lines=tuple(lines),
         )
-        self.model = model
+        self.model, self.evaluated = model, set()
         self.memory.completed = round_number
         state = b""
         if self.setup.out is not None:
@@ -232,7 +247,12 @@ class Federation:
             self.setup.on_round(entry)
 
     def entitled(self) -> list[str]:
-        """Return the silos to which the final model is due: paid up, and in good standing."""
+        """Return the silos to which the final model is due: paid up, and in good standing.
+
+        Under a tariff it is charged for, and so due to those that accepted the last offer.
+        """
+        if self.tariff and self.gated:
+            return sorted(n for n, a in self.accounts.items() if a.accepted and not a.suspended)
         return [
             name
             for name, account in sorted(self.accounts.items())
@@ -243,14 +263,16 @@ class Federation:
         """Return each silo's closing notice, with its receipt."""
         if self.setup.outcome:
             self._outcome = self.setup.outcome()
-        cargoes = dict.fromkeys(self.accounts, Cargo.NOTHING)
+        # Under a tariff the others get their receipt with their bill.
+        cargoes = dict.fromkeys(() if self.tariff else self.accounts, Cargo.NOTHING)
         cargoes |= dict.fromkeys(self.entitled(), Cargo.FINAL)
-        closing = {"offer": None, "closing": True}
-        return {
-            name: self.notice(name, self.memory.completed, cargo).model_copy(update=closing)
-            for name, cargo in cargoes.items()
-            if not self.setup.observe and not self.accounts[name].silent
-        }
+        return self._closing_notices(cargoes, last=self.tariff is None)
+
+    def bills(self) -> dict[str, Notice]:
+        """Return, once the books are settled, the notices whose receipts hold the bills."""
+        readers = [name for name, account in self.accounts.items() if account.answers_offers]
+        cargoes = dict.fromkeys(readers if self.tariff else (), Cargo.NOTHING)
+        return self._closing_notices(cargoes, last=True)
 
     def finish(self, reached: Set[str]) -> None:
         """Close the run. `reached` are the silos that answered the last message to them."""
@@ -267,9 +289,18 @@ class Federation:
                 delivered_to=tuple(name for name in entitled if name in served),
                 undelivered=tuple(name for name in entitled if name not in served),
                 final_round=self.memory.best_round,
+                progress=self.ledger.progress(self.final_round) if self.tariff else None,
                 outcome=self._outcome,
             )
         )
+
+    def _closing_notices(self, cargoes: Mapping[str, Cargo], *, last: bool) -> dict[str, Notice]:
+        closing = {"offer": None, "closing": last}
+        return {
+            name: self.notice(name, self.memory.completed, cargo).model_copy(update=closing)
+            for name, cargo in cargoes.items()
+            if not self.setup.observe and not self.accounts[name].silent
+        }
 
     def _judge(self, model: Model, round_number: int) -> bytes:
         """Note a round's model. If it displaces a better one, return that one for the ledger."""
@@ -283,6 +314,15 @@ class Federation:
             memory.best_round = round_number - 1
             return serialise(self.final_model)
         return b""
+
+    def _progress(self, model: Model, round_number: int) -> float:
+        if all(np.array_equal(model[key], self.model[key]) for key in model):
+            return self.ledger.progress(round_number - 1)
+        self.memory.steps += 1
+        if (referee := self.referee(model)) is None:
+            return progress.assumed_progress(self.memory.steps)
+        loss = progress.calibrated_loss(referee)
+        return progress.progress(loss, starting=self.memory.starting_loss)
 
     def _score(self, model: Model, round_number: int) -> dict[str, float]:
         if self.setup.test:

@@ -13,7 +13,7 @@ from fmfl_flower.ledger.keys import load_or_create_key, public_hex
 from fmfl_flower.ledger.receipts import ReceiptBox, receipt_holds, sign_acceptance
 from fmfl_flower.ledger.records import Answer, Offer
 from fmfl_flower.mechanism.participation import Forecast, Participation, utility
-from fmfl_flower.mechanism.terms import to_major, to_minor
+from fmfl_flower.mechanism.terms import DECIMALS, to_major, to_minor, to_text
 
 PURSE_FILE = "purse.json"
 
@@ -25,7 +25,13 @@ class Dealings(BaseModel, defer_build=True):
     forecast: Forecast = Field(default_factory=Forecast)
     booked: int = 0  # paid and held, by the latest receipt
     booked_round: int = 0
+    decimals: int = DECIMALS  # of all these amounts
+    ceiling: int = 0  # the list price that it has accepted, until the run is settled
     promised: dict[int, int] = Field(default_factory=dict)  # accepted and not yet on a receipt
+
+    @property
+    def committed(self) -> int:
+        return max(self.ceiling, self.booked + sum(self.promised.values()))
 
 
 class Purse(BaseModel, defer_build=True):
@@ -48,6 +54,8 @@ class Purse(BaseModel, defer_build=True):
         """Under a new name a silo has a new account. What it spent before still counts."""
         earlier = self.runs.get(run)
         if earlier and earlier.silo not in ("", silo):
+            if earlier.ceiling:  # under a list price its account moves to the new name
+                earlier.ceiling = earlier.booked = 0
             self.runs[f"{run}/{earlier.silo}"] = earlier
             fresh = Dealings(forecast=earlier.forecast.model_copy(deep=True))
             self.runs[run] = self.runs.pop(f"{run}/{silo}", fresh)
@@ -57,7 +65,12 @@ class Purse(BaseModel, defer_build=True):
 
     @property
     def committed(self) -> int:
-        return sum(run.booked + sum(run.promised.values()) for run in self.runs.values())
+        return self.committed_in(DECIMALS)
+
+    def committed_in(self, decimals: int) -> int:
+        """Return the most that all its runs can still come to, in these minor units."""
+        runs = self.runs.values()
+        return to_minor(sum(to_major(run.committed, run.decimals) for run in runs), decimals)
 
 
 class Member:
@@ -110,18 +123,27 @@ class Member:
                     for number, amount in dealings.promised.items()
                     if number > receipt.round and not notice.closing
                 }
-        if notice.bought:
-            # A node that restarted has forgotten its promise.
-            dealings.promised.setdefault(notice.bought.round, _most_due(notice.bought))
+                if notice.closing:
+                    dealings.ceiling = 0
+        # A node that restarted has forgotten its promise.
+        if notice.bought and notice.bought.round not in dealings.promised:
+            self._promise(notice.bought)
+
+    def _promise(self, offer: Offer) -> None:
+        dealings = self._dealings
+        dealings.decimals = offer.decimals
+        if offer.by_progress:
+            dealings.ceiling = max(dealings.ceiling, offer.price)
+        else:
+            # A restarted server offers a round again; the silo can be held to either acceptance.
+            earlier = dealings.promised.get(offer.round, 0)
+            dealings.promised[offer.round] = max(earlier, _most_due(offer))
 
     def _answer(self, offer: Offer) -> Answer:
-        promised = self._dealings.promised
-        # A restarted server offers a round again; the silo can be held to either acceptance.
-        earlier = promised.get(offer.round, 0)
-        objection = self._objection(offer, committed=self._purse.committed - earlier)
-        if objection:
+        weigh = self._objection_to_list_price if offer.by_progress else self._objection
+        if objection := weigh(offer):
             return Answer(accept=False, reason=objection)
-        promised[offer.round] = max(earlier, _most_due(offer))
+        self._promise(offer)
         if not self._box or not self._settings.folder:
             return Answer(accept=True)
         key = load_or_create_key(self._settings.folder / "silo.key")
@@ -130,9 +152,33 @@ class Member:
         signature = sign_acceptance(key, run=run, silo=silo, offer=offer)
         return Answer(accept=True, key=public_hex(key), signature=signature)
 
-    def _objection(self, offer: Offer, *, committed: int) -> str:
+    def _objection_to_list_price(self, offer: Offer) -> str:
+        """Return why it declines, or nothing. It counts on no discount and no refund."""
+        settings, decimals = self._settings, offer.decimals
+        price, shown = to_major(offer.price, decimals), to_text(offer.price, decimals)
+        rounds = offer.figures.get("rounds", offer.round)
+        limit = settings.price_limit
+        if limit is not None and offer.price > to_minor(limit * rounds, decimals):
+            return f"the list price of {shown} over {rounds:.0f} rounds is above its limit"
+        elsewhere = self._purse.committed_in(decimals) - self._dealings.committed
+        budget = settings.budget
+        if budget is not None and price and elsewhere + offer.price > to_minor(budget, decimals):
+            return f"its budget does not cover the list price of {shown}"
+        if settings.value is None:
+            return ""
+        if settings.value < price:
+            return f"the model is worth less to it than the list price of {shown}"
+        # The offer after the last round is for the final model, which takes no training.
+        trains = offer.round <= rounds
+        gain, cost = self._expected_gain(offer), trains * self._cost(offer)
+        if utility(value=settings.value, gain=gain, cost=cost, price=price * gain) < 0:
+            return "its expected gain does not cover its costs"
+        return ""
+
+    def _objection(self, offer: Offer) -> str:
         """Return why it declines, or nothing. The operator reads this, so it names no limit."""
         settings = self._settings
+        committed = self._purse.committed - self._dealings.promised.get(offer.round, 0)
         price = offer.price + max(0, offer.on_delivery)
         if settings.price_limit is not None and price > to_minor(settings.price_limit):
             return f"the price of {to_major(price):.2f} is above its limit"
@@ -146,13 +192,19 @@ class Member:
         if settings.value is None:
             return ""
         total = to_major(offer.price + offer.on_delivery + offer.catch_up)
-        # The model is cumulative: it also brings the gains of the rounds that were missed.
-        gain = self._dealings.forecast.gain * (1 + offer.missed)
-        cost = settings.cost(size=self._purse.size, effort=offer.effort, figures=offer.figures)
+        gain, cost = self._expected_gain(offer), self._cost(offer)
         # Amounts are rounded to the minor unit, which must not turn a break-even offer down.
         if utility(value=settings.value, gain=gain, cost=cost, price=total) < -to_major(1):
             return f"its expected gain does not cover its costs at a price of {total:.2f}"
         return ""
+
+    def _expected_gain(self, offer: Offer) -> float:
+        # The model is cumulative: it also brings the gains of the rounds that were missed.
+        return self._dealings.forecast.gain * (1 + offer.missed)
+
+    def _cost(self, offer: Offer) -> float:
+        size = self._purse.size
+        return self._settings.cost(size=size, effort=offer.effort, figures=offer.figures)
 
 
 def _most_due(offer: Offer) -> int:

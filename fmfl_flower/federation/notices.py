@@ -37,6 +37,10 @@ class Notice(Frozen):
     receipt: Receipt | None = None
     closing: bool = False
 
+    def text(self) -> str:
+        """Defaults are left out, so that an earlier release's silo reads all that it knows of."""
+        return self.model_dump_json(exclude_defaults=True)
+
     @property
     def effort(self) -> float:
         return self.bought.effort if self.bought else 1.0

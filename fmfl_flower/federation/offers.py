@@ -4,6 +4,8 @@ from fmfl_flower.federation.accounts import Account
 from fmfl_flower.ledger.receipts import acceptance_holds
 from fmfl_flower.ledger.records import Answer, Offer
 from fmfl_flower.mechanism.protocol import Mechanism, Quote
+from fmfl_flower.mechanism.settlement import Tariff
+from fmfl_flower.mechanism.terms import to_text
 
 STANDING_ORDER = Answer(accept=True, standing_order=True)
 NO_ANSWER = Answer(accept=False, reason="it gave no answer to the offer")
@@ -20,6 +22,25 @@ def make_offer(mechanism: Mechanism, quote: Quote, account: Account, round_numbe
         effort=quote.effort,
         figures=figures,
         reason=quote.reason,
+    )
+
+
+def list_price_offer(
+    tariff: Tariff, *, currency: str, members: int, round_number: int, planned_rounds: int | None
+) -> Offer:
+    """Return the offer that every silo gets. Before it trains, it learns the most it can pay."""
+    most, average = (
+        to_text(amount, tariff.decimals)
+        for amount in (tariff.list_price, tariff.average_bill(members))
+    )
+    return Offer(
+        round=round_number,
+        price=tariff.list_price,
+        by_progress=True,
+        decimals=tariff.decimals,
+        figures={"members": members} | ({"rounds": planned_rounds} if planned_rounds else {}),
+        reason=f"the whole run costs at most {most} {currency}, and an average member "
+        f"of {members} at most {average}",
     )
 
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fmfl_flower.federation.accounts import Configs
+from fmfl_flower.federation.accounts import Account, Configs
+from fmfl_flower.federation.charges import charged
 from fmfl_flower.federation.core import Federation
 from fmfl_flower.federation.models import Model, length
 from fmfl_flower.federation.notices import Cargo, Notice, read_response
-from fmfl_flower.federation.offers import STANDING_ORDER, make_offer, vetted
+from fmfl_flower.federation.offers import STANDING_ORDER, list_price_offer, make_offer, vetted
 from fmfl_flower.federation.register import register
 from fmfl_flower.federation.replies import RawReply, SoundReply, check_replies
 from fmfl_flower.federation.returners import returners, share_a_key
@@ -20,9 +21,9 @@ from fmfl_flower.federation.turns import (
     before_screening,
     finite,
 )
-from fmfl_flower.ledger.records import Event, Reply
+from fmfl_flower.ledger.records import Event, Line, Offer, Reply
 from fmfl_flower.mechanism.evidence import Evidence, Silo, Update
-from fmfl_flower.mechanism.protocol import Admission
+from fmfl_flower.mechanism.protocol import Admission, Quote
 from fmfl_flower.mechanism.terms import to_minor
 
 LARGEST_COST = 1e12
@@ -58,6 +59,7 @@ class OpenRound:
         self.number = number
         self._federation = federation
         self._mechanism = federation.mechanism
+        self._tariff = federation.tariff
         self._model = model
         self._rng = federation.rng(number)
         self._starting = federation.memory.starting
@@ -109,7 +111,8 @@ class OpenRound:
             for turn in self.turns.values():
                 turn.withhold()
         step = federation.layout.difference(model, self._model)
-        cost = to_minor(min(LARGEST_COST, self._mechanism.terms.xi * length(step) ** 2))
+        xi = 0 if self._tariff else self._mechanism.terms.xi
+        cost = to_minor(min(LARGEST_COST, xi * length(step) ** 2))
         self._mechanism.settle(step, cost)
         fee = self._mechanism.catch_up()
         if federation.gated and self.number > 1:
@@ -117,7 +120,7 @@ class OpenRound:
             for turn in self.turns.values():
                 if turn.forfeits_presence:
                     turn.miss()
-        lines = [turn.line(self.number, catch_up_fee=fee) for turn in self.turns.values()]
+        lines = [self._line(turn, fee) for turn in self.turns.values()]
         federation.commit(self.number, model, lines, cost=cost, note=note)
         # The face keeps this round for its evaluation, which needs none of the models in it.
         self.dispatches, self._model = {}, model
@@ -129,8 +132,24 @@ class OpenRound:
         if turn is None or not self._federation.gated:
             return not self._federation.gated
         # Round 1 costs nothing, so there it is enough to have taken part and accepted round 2.
-        bought = turn.event is Event.SERVED or (self.number == 1 and turn.account.accepted)
+        # Under a tariff it is always the next round's offer that covers this model.
+        ahead = self._tariff is not None or self.number == 1
+        bought = turn.account.accepted if ahead else turn.event is Event.SERVED
         return bought and turn.reply is Reply.AGGREGATED and not turn.account.suspended
+
+    def _line(self, turn: Turn, fee: int) -> Line:
+        line, federation = turn.line(self.number, catch_up_fee=fee), self._federation
+        if self._tariff is None:
+            return line
+        return charged(
+            line,
+            turn,
+            federation.ledger.account(turn.name),
+            tariff=self._tariff,
+            progress=federation.ledger.progress(self.number - 1),
+            evaluated=federation.gated and turn.name in federation.evaluated,
+            round_number=self.number,
+        )
 
     def _register(self) -> dict[str, Silo]:
         return register(self._federation.accounts, self._federation.enrolments)
@@ -172,7 +191,11 @@ class OpenRound:
         for name, earlier in returners(self.turns, self._newcomers, self._unnamed):
             turn = self.turns[name]
             earlier.account.replaced = True
-            turn.excuse(self.number - 2 - (earlier.account.missed - earlier.missed), fee=fee)
+            if self._tariff:
+                turn.take_over(earlier)
+                self._mechanism.carry_over(earlier.name, name)
+            else:
+                turn.excuse(self.number - 2 - (earlier.account.missed - earlier.missed), fee=fee)
             if earlier.account.suspended and share_a_key(turn, earlier):
                 self._federation.set_standing(name, suspended=True, reason=earlier.account.verdict)
 
@@ -188,7 +211,19 @@ class OpenRound:
             account, quote = turn.account, quotes.get(name)
             account.offer = account.answer = None
             if quote:
-                account.offer = make_offer(self._mechanism, quote, account, self.number + 1)
+                account.offer = self._offer_for(account, quote, members=len(quotes))
+
+    def _offer_for(self, account: Account, quote: Quote, *, members: int) -> Offer:
+        if self._tariff is None:
+            return make_offer(self._mechanism, quote, account, self.number + 1)
+        offer = list_price_offer(
+            self._tariff,
+            currency=self._mechanism.terms.currency,
+            members=members,
+            round_number=self.number + 1,
+            planned_rounds=self._federation.planned_rounds,
+        )
+        return offer.model_copy(update={"missed": account.missed, "effort": quote.effort})
 
     def _dispatch(self, turn: Turn, configs: Configs) -> Dispatch:
         notice = self._federation.notice(turn.name, self.number, turn.cargo, bought=turn.bought)

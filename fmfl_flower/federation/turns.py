@@ -32,6 +32,7 @@ class Turn:
     claims: Mapping[str, float] = field(default_factory=dict)
     weight: float | None = None
     assessment: Assessment | None = None
+    replaced: bool = False  # in this round, under a tariff
 
     @property
     def cargo(self) -> Cargo:
@@ -66,6 +67,14 @@ class Turn:
         if account.answer and not account.answer.standing_order:
             account.answer = None  # it answered for other amounts, and gets a new offer
 
+    def take_over(self, earlier: "Turn") -> None:
+        """Under a tariff, take on the credit that it had under another name, and the charges."""
+        self.account.credit, earlier.account.credit = earlier.account.credit, None
+        self.account.contribution, earlier.account.contribution = earlier.account.contribution, 0.0
+        earlier.replaced = True
+        self.notes.append("taken for a node that has gone, it takes over that node's account")
+        earlier.notes.append("taken to be back under another name, which its account moves to")
+
     def buy(self) -> None:
         assert self.account.offer is not None
         self.bought = self.account.offer
@@ -96,6 +105,7 @@ class Turn:
         self.assessment = assessment
         self.account.suspended = assessment.suspended
         self.account.verdict = assessment.reason
+        self.account.credit = assessment.credit
         if assessment.contribution is not None and math.isfinite(assessment.contribution):
             self.account.contribution = float(assessment.contribution)
 
@@ -126,6 +136,7 @@ class Turn:
             missed_fee=self.missed * catch_up_fee,
             offer=account.offer,
             answer=account.answer,
+            credit=account.credit,
         )
 
 

@@ -1,5 +1,6 @@
-"""What the entries add up to. Memory grows with the silos, not with the rounds."""
+"""What the entries add up to. Memory grows with the silos, and by one number a round."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -9,13 +10,17 @@ from fmfl_flower.ledger.chain import BrokenBooks, Row, digest
 from fmfl_flower.ledger.keys import message
 from fmfl_flower.ledger.records import (
     Adjustment,
+    Bill,
     Closing,
     Enrolment,
     Line,
     Opening,
     Round,
+    Settlement,
+    SiloRecord,
     Status,
 )
+from fmfl_flower.mechanism.settlement import Credit
 
 
 @dataclass(slots=True)
@@ -33,6 +38,10 @@ class Account:
     entry: int = 0  # the last entry that concerns it
     round: int = 0  # the round of `line`
     line: Line | None = None
+    bill: Bill | None = None  # of the latest settlement
+    progress: float = 0.0  # of the best model that it got, if bills follow value
+    unanswered: int = 0  # what a better one would cost, which was sent and never answered
+    credited: int = 0  # the part of `paid` that is the operator's credits
 
     @classmethod
     def opened(cls, *, run: str, silo: str, opening: Opening) -> "Account":
@@ -46,23 +55,38 @@ class Account:
 
     @property
     def held(self) -> int:
-        return sum(self.holds.values())
+        return sum(self.holds.values()) + self.unanswered
+
+    @property
+    def credit(self) -> Credit | None:
+        return self.line.credit if self.line else None
+
+    @property
+    def standing_credit(self) -> float:
+        """Its credit as it counts: a suspended silo has none."""
+        return self.credit.value if self.credit and self.status is not Status.SUSPENDED else 0.0
 
     @property
     def contribution(self) -> float:
         return self.line.contribution if self.line else 0.0
 
     def enter(
-        self, record: Line | Adjustment, text: str, *, entry: int, entry_hash: str, round: int
+        self, record: SiloRecord, text: str, *, entry: int, entry_hash: str, round: int
     ) -> None:
         """Take in a record whose stored form is `text`."""
         self.digest = digest(f"{self.digest} {entry} {entry_hash} {round} {text}".encode())
         self.entry = entry
         if isinstance(record, Adjustment):
             self.paid += record.amount
+            self.credited += record.amount
             if record.kind == "reinstatement":
                 self.status = Status.ACTIVE
                 self.reason = f"reinstated by the operator: {record.reason}"
+            return
+        self.progress, self.unanswered = record.progress, record.held
+        if isinstance(record, Bill):
+            self.bill = record
+            self.paid += record.amount
             return
         self.line, self.round = record, round
         # A suspension keeps its reason through rounds that give none.
@@ -95,6 +119,8 @@ class Accounts:
         self.measured_in_round: int | None = None
         self.adjustments: list[Adjustment] = []
         self.closing: Closing | None = None
+        self.settlement: Settlement | None = None  # while nothing since has outdated it
+        self.progress: list[float] = [0.0]  # of the model after each round, under a tariff
         self.checkpoint_hashes: dict[str, str] = {}
 
     def enter(self, row: Row) -> None:
@@ -104,6 +130,8 @@ class Accounts:
         match entry:
             case Opening():
                 self.opening = entry
+                if entry.tariff and not entry.observe:
+                    self.cost = entry.tariff.operator_cost
                 self.checkpoint_hashes["start"] = entry.start_hash
                 for name, enrolment in entry.enrolments.items():
                     account = self.account(name)
@@ -113,7 +141,9 @@ class Accounts:
                     f"Entry {row.number} (round {entry.round}): it follows round {self.rounds}."
                 )
             case Round():
-                self.rounds, self.closing = entry.round, None
+                self.rounds, self.closing, self.settlement = entry.round, None, None
+                if entry.progress is not None:
+                    self.progress.append(entry.progress)
                 self.cost += entry.cost
                 self.revenue += entry.revenue
                 self.checkpoint_hashes |= {"model": entry.model_hash, "state": row.state_hash}
@@ -124,8 +154,13 @@ class Accounts:
             case Adjustment():
                 self.adjustments.append(entry)
                 self.revenue += entry.amount
+                if entry.kind == "reinstatement":
+                    self.settlement = None
             case Closing():
-                self.closing = entry
+                self.closing, self.settlement = entry, None
+            case Settlement():
+                self.settlement = entry
+                self.revenue += sum(bill.amount for bill in entry.lines)
         for record, text in silo_records(row):
             self.account(record.silo).enter(
                 record, text, entry=row.number, entry_hash=row.hash, round=self.rounds
@@ -137,6 +172,12 @@ class Accounts:
         if silo not in self.silos:
             self.silos[silo] = Account.opened(run=self.run, silo=silo, opening=self.opening)
         return self.silos[silo]
+
+    def shares(self) -> dict[str, float]:
+        """Return each silo's part of all credit; nothing under a price per round."""
+        credits = {name: account.standing_credit for name, account in self.silos.items()}
+        total = math.fsum(credits.values()) or 1.0
+        return {name: credit / total for name, credit in credits.items() if self.opening.tariff}
 
     def known(self, silo: str) -> Account:
         """Return the account of a silo that a user named, or say that there is none."""
@@ -152,8 +193,8 @@ class Accounts:
             raise BrokenBooks(f"The checkpoint's {name} was edited, removed or added.")
 
 
-def silo_records(row: Row) -> list[tuple[Line | Adjustment, str]]:
+def silo_records(row: Row) -> list[tuple[SiloRecord, str]]:
     """Return the records in `row` that each concern one silo, with their stored text."""
-    if isinstance(row.entry, Round):
+    if isinstance(row.entry, Round | Settlement):
         return list(zip(row.entry.lines, row.line_texts, strict=True))
     return [(row.entry, row.body)] if isinstance(row.entry, Adjustment) else []

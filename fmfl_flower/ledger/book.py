@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger import summary
+from fmfl_flower.ledger.accounts import Account
 from fmfl_flower.ledger.chain import digest
 from fmfl_flower.ledger.differences import incompatibilities
 from fmfl_flower.ledger.keys import message, operator_key, operator_key_path
@@ -123,9 +124,16 @@ class Ledger:
         self._writer.catch_up()
         return self._writer.accounts.adjustments[skip:]
 
+    def account(self, silo: str) -> Account | None:
+        return self._writer.accounts.silos.get(silo)
+
+    def progress(self, round_number: int) -> float:
+        """Return the progress of the model after a round, where bills follow value."""
+        return self._writer.accounts.progress[round_number]
+
     def receipt(self, silo: str) -> Receipt | None:
         """Return the silo's account as committed, signed; None before its first line."""
-        account = self._writer.accounts.silos.get(silo)
+        account = self.account(silo)
         if account is None or account.line is None:
             return None
         return issue_receipt(self._key, run=self.run_id, silo=silo, account=account)
@@ -134,7 +142,7 @@ class Ledger:
         return summary_of(self._writer.accounts)
 
     def finish(self, closing: Closing) -> None:
-        """Record why the run stopped, unless the books already end by saying just that."""
+        """Record why the run stopped and settle, unless the books already end with just that."""
         self._writer.catch_up()
         if closing != self._writer.accounts.closing:
             self._writer.append(closing)

@@ -12,7 +12,16 @@ from pydantic import ValidationError
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.keys import message, sign, signature_holds
-from fmfl_flower.ledger.records import Adjustment, Closing, Entry, Line, Opening, Round
+from fmfl_flower.ledger.records import (
+    Adjustment,
+    Bill,
+    Closing,
+    Entry,
+    Line,
+    Opening,
+    Round,
+    Settlement,
+)
 
 FORMAT = 1
 KINDS: dict[str, type[Entry]] = {
@@ -21,7 +30,9 @@ KINDS: dict[str, type[Entry]] = {
     "reinstatement": Adjustment,
     "credit": Adjustment,
     "closing": Closing,
+    "settlement": Settlement,
 }
+LINES: dict[str, type[Line | Bill]] = {"round": Line, "settlement": Bill}
 
 
 class BrokenBooks(FmflError):
@@ -53,7 +64,7 @@ class Row:
     number: int
     written: str
     body: str
-    lines: str  # a round's lines, one JSON object to a line of text
+    lines: str  # a round's or a settlement's, one JSON object to a line of text
     state_hash: str
     hash: str = ""
     signature: str = ""
@@ -66,8 +77,8 @@ class Row:
     def entry(self) -> Entry:
         try:
             fields = json.loads(self.body)
-            if fields["kind"] == "round":
-                fields["lines"] = [Line.model_validate_json(text) for text in self.line_texts]
+            if line := LINES.get(fields["kind"]):
+                fields["lines"] = [line.model_validate_json(text) for text in self.line_texts]
             return KINDS[fields["kind"]].model_validate(fields)
         except (ValidationError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise BrokenBooks(f"Entry {self.number} is not a valid record: {error}") from error
@@ -79,7 +90,7 @@ class Row:
 
 def seal(entry: Entry, *, after: Head, key: Ed25519PrivateKey, state_hash: str = "") -> Row:
     """Return `entry` as the signed row that follows `after`."""
-    lines = entry.lines if isinstance(entry, Round) else ()
+    lines = entry.lines if isinstance(entry, Round | Settlement) else ()
     row = Row(
         number=after.length,
         written=datetime.now(UTC).isoformat(timespec="seconds"),

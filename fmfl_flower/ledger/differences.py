@@ -28,7 +28,7 @@ def incompatibilities(recorded: Opening, given: Opening) -> list[str]:
     both = recorded.enrolments.keys() & given.enrolments.keys()
     before, now = (opening.model_dump(mode="json") for opening in (recorded, given))
     for fields in (before, now):
-        del fields["start_hash"]
+        del fields["start_hash"], fields["tariff"]  # the tariff follows from the terms
         fields["enrolments"] = {name: fields["enrolments"][name] for name in both}
         for key in INFORMATIVE:
             fields["settings"].pop(key, None)

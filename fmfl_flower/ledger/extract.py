@@ -15,14 +15,14 @@ from fmfl_flower.ledger.files import FileKind
 from fmfl_flower.ledger.keys import message, operator_key, sign, signature_holds
 from fmfl_flower.ledger.reading import Reading
 from fmfl_flower.ledger.receipts import Receipt, ReceiptBox, agreement, receipt_holds
-from fmfl_flower.ledger.records import Adjustment, Closing, Event, Line, Offer, Opening
+from fmfl_flower.ledger.records import Closing, Event, Line, Offer, Opening, SiloRecord
 from fmfl_flower.ledger.rules.breach import Breach
 from fmfl_flower.ledger.rules.quotes import agreed_costs
 from fmfl_flower.ledger.rules.silo import Rulebook, SiloRules
 from fmfl_flower.ledger.writer import require_signer
 from fmfl_flower.mechanism.protocol import Mechanism
 
-RECORD: TypeAdapter[Line | Adjustment] = TypeAdapter(Line | Adjustment)
+RECORD: TypeAdapter[SiloRecord] = TypeAdapter(SiloRecord)
 LARGEST_EXTRACT = 2**30
 COST_SPREAD = "cost_spread"  # the highest agreed cost over the lowest
 WIDEST_SPREAD = 1e12  # a wider one bounds nothing
@@ -41,7 +41,7 @@ class Item(Frozen):
     text: str
 
     @property
-    def record(self) -> Line | Adjustment:
+    def record(self) -> SiloRecord:
         try:
             return RECORD.validate_json(self.text)
         except ValidationError as error:
@@ -162,6 +162,7 @@ def check_extract(
             in_order = item.entry > account.entry and item.round >= account.round
             if record.silo != silo or not in_order:
                 raise Breach("has a record that is out of order or not its own")
+            last, progress = account.line, account.progress
             account.enter(
                 record, item.text, entry=item.entry, entry_hash=item.entry_hash, round=item.round
             )
@@ -171,6 +172,8 @@ def check_extract(
                     raise Breach("holds a receipt for another history: it was rewritten by here")
                 matched, unconfirmed = matched + 1, 0
             bought = rules.check(record, item.round)
+            if last and account.progress > progress:
+                bought = last.accepted  # also for a model that came to be evaluated, or to keep
             if bought and agreement(run=run, silo=silo, offer=bought) not in accepted:
                 raise Breach("is charged under an offer that it never accepted")
             signed = _signed_offer(record)
@@ -211,7 +214,7 @@ def _contradicted_rounds(extract: Extract, box: ReceiptBox) -> list[int]:
     ]
 
 
-def _signed_offer(record: Line | Adjustment) -> Offer | None:
+def _signed_offer(record: SiloRecord) -> Offer | None:
     if isinstance(record, Line) and record.answer and record.answer.signature:
         return record.accepted
     return None
@@ -239,5 +242,5 @@ def _receipts_by_entry(extract: Extract, box: ReceiptBox) -> dict[int, list[Rece
 
 
 def _agrees(receipt: Receipt, account: Account) -> bool:
-    facts = ("digest", "round", "line", "paid", "held")
+    facts = ("digest", "round", "line", "paid", "held", "bill")
     return all(getattr(receipt, fact) == getattr(account, fact) for fact in facts)

@@ -13,7 +13,7 @@ from fmfl_flower.ledger.accounts import Account
 from fmfl_flower.ledger.chain import FORMAT
 from fmfl_flower.ledger.files import flush_to_disk
 from fmfl_flower.ledger.keys import message, sign, signature_holds
-from fmfl_flower.ledger.records import Line, Offer
+from fmfl_flower.ledger.records import Bill, Line, Offer
 
 Kept = TypeVar("Kept", bound=Frozen)
 
@@ -33,6 +33,7 @@ class Receipt(Frozen):
     paid: int
     held: int
     digest: str
+    bill: Bill | None = None  # of the latest settlement
     signature: str = ""
 
     @property
@@ -61,6 +62,7 @@ def issue_receipt(key: Ed25519PrivateKey, *, run: str, silo: str, account: Accou
         paid=account.paid,
         held=account.held,
         digest=account.digest,
+        bill=account.bill,
     )
     return receipt.model_copy(update={"signature": sign(key, receipt.signed)})
 
@@ -72,7 +74,8 @@ def receipt_holds(receipt: Receipt, operator_key_hex: str) -> bool:
 def agreement(*, run: str, silo: str, offer: Offer) -> bytes:
     """Return what a silo signs: the round, amounts and effort, without the offer's explanation."""
     amounts = [offer.price, offer.on_delivery, offer.catch_up, offer.missed]
-    return message("acceptance", run, silo, offer.round, *amounts, offer.effort)
+    unit = ["by progress", offer.decimals] if offer.by_progress else []
+    return message("acceptance", run, silo, offer.round, *amounts, offer.effort, *unit)
 
 
 def sign_acceptance(key: Ed25519PrivateKey, *, run: str, silo: str, offer: Offer) -> str:

@@ -1,12 +1,16 @@
 """What the books hold. Amounts are whole minor units, positive where the silo pays the server."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.ledger.outcome import Outcome
+from fmfl_flower.mechanism.settlement import Credit, Pool, Tariff
+from fmfl_flower.mechanism.terms import DECIMALS
+
+Progress = Annotated[float, Field(ge=0, le=1)]
 
 
 class Status(StrEnum):
@@ -66,6 +70,7 @@ class Opening(Frozen):
     kind: Literal["opening"] = "opening"
     mechanism: str
     terms: dict[str, JsonValue]
+    tariff: Tariff | None = None  # if bills follow value, and not a price per round
     observe: bool = False
     start_hash: str
     enrolments: dict[str, Enrolment] = Field(default_factory=dict)
@@ -76,9 +81,17 @@ class Opening(Frozen):
     def currency(self) -> str:
         return str(self.terms.get("currency", "credits"))
 
+    @property
+    def decimals(self) -> int:
+        return self.tariff.decimals if self.tariff else DECIMALS
+
 
 class Offer(Frozen):
-    """The terms on which one silo may buy one round."""
+    """The terms on which one silo may buy one round.
+
+    An offer `by_progress` has the list price as its `price`. The round's model then costs that
+    times its progress beyond the best model that the silo holds.
+    """
 
     round: int
     price: int
@@ -88,6 +101,8 @@ class Offer(Frozen):
     effort: float = 1.0
     figures: dict[str, float] = Field(default_factory=dict)
     reason: str = ""
+    by_progress: bool = False
+    decimals: int = Field(default=DECIMALS, ge=0, le=4)
 
 
 class Answer(Frozen):
@@ -105,7 +120,7 @@ class Posting(Frozen):
     appears once more, no longer held, in the round in which it falls due.
     """
 
-    kind: Literal["price", "catch-up", "on delivery"]
+    kind: Literal["price", "catch-up", "on delivery", "progress"]
     round: int
     amount: int
     held: bool = False
@@ -129,10 +144,21 @@ class Line(Frozen):
     missed_fee: int = 0  # added to its arrears, which a later offer's catch-up fee clears
     offer: Offer | None = None  # for the next round
     answer: Answer | None = None
+    # The rest is for bills by value.
+    sent: Progress | None = None  # of the last round's model, if it was sent that
+    progress: Progress = 0.0  # of the best model that it is known to have got
+    held: int = 0  # what a better one would cost, which was sent and never answered; not owed
+    credit: Credit | None = None
+    replaced: bool = False  # it is back under another name, which takes over its charges
 
     @property
     def accepted(self) -> Offer | None:
         return self.offer if self.answer and self.answer.accept else None
+
+    @property
+    def takes_final(self) -> bool:
+        """Whether it is due the final model under a tariff, if this is its last line."""
+        return self.accepted is not None and self.status is not Status.SUSPENDED
 
 
 class Round(Frozen):
@@ -143,6 +169,7 @@ class Round(Frozen):
     revenue: int  # the sum of the postings that are not held
     metrics: dict[str, float] = Field(default_factory=dict)  # "accuracy" and "loss", if measured
     note: str = ""
+    progress: Progress | None = None  # of its model, if bills follow value
     best_hash: str | None = None  # of the earlier model that this round sets aside as the best
     lines: tuple[Line, ...]
 
@@ -164,6 +191,7 @@ class Closing(Frozen):
     delivered_to: tuple[str, ...] = ()  # the silos that got the final model
     undelivered: tuple[str, ...] = ()  # those that are due it, and could not be given it
     final_round: int | None = None  # whose model that is, if not the last round's
+    progress: Progress | None = None  # of that model, if bills follow value
     outcome: Outcome | None = None
 
     def seen_by(self, silo: str) -> "Closing":
@@ -181,4 +209,31 @@ class Closing(Frozen):
         )
 
 
-Entry = Opening | Round | Adjustment | Closing
+class Bill(Frozen):
+    """One silo's part of a settlement. It covers the whole run, and replaces any earlier one."""
+
+    silo: str
+    progress: Progress  # of the best model that it got, the final one included
+    charge: int
+    discount: int
+    refund: int
+    net: int  # the charge less the discount and the refund
+    amount: int  # what this entry adds to its account: the net bill less all billed before
+    held: int = 0
+    credit: float = Field(ge=0)  # as it counts: none for a suspended silo
+    share: float
+    share_error: float | None = None  # one standard error
+    pool: Pool
+
+
+class Settlement(Frozen):
+    """Follows a closing, and any reinstatement after one, if bills follow value."""
+
+    kind: Literal["settlement"] = "settlement"
+    pool: Pool
+    shortfall: int  # the operator's cost that the bills leave uncovered
+    lines: tuple[Bill, ...]
+
+
+Entry = Opening | Round | Adjustment | Closing | Settlement
+SiloRecord = Line | Adjustment | Bill

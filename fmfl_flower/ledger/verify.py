@@ -17,9 +17,20 @@ from fmfl_flower.ledger.differences import differences, incompatibilities
 from fmfl_flower.ledger.keys import local_operator
 from fmfl_flower.ledger.reading import Reading
 from fmfl_flower.ledger.receipts import acceptance_holds
-from fmfl_flower.ledger.records import Adjustment, Closing, Line, Offer, Opening, Reply, Round
+from fmfl_flower.ledger.records import (
+    Adjustment,
+    Closing,
+    Line,
+    Offer,
+    Opening,
+    Reply,
+    Round,
+    Settlement,
+    SiloRecord,
+)
 from fmfl_flower.ledger.rules.breach import Breach, money
 from fmfl_flower.ledger.rules.silo import Rulebook, SiloRules
+from fmfl_flower.ledger.settling import settlement_due
 from fmfl_flower.mechanism.protocol import Mechanism
 
 THREADS = min(os.cpu_count() or 1, 8)
@@ -61,6 +72,7 @@ def verify(
             auditor.check(row)
             if claimed and claimed.get("entries") == row.number + 1:
                 summed_up = summary.summary_of(found.accounts)
+    auditor.require_settled()
     found.unconfirmed = auditor.unconfirmed()
     if claimed is not None:
         _compare_summary(claimed, summed_up, found)
@@ -79,6 +91,8 @@ class _Auditor:
     ) -> None:
         self._found, self._custom, self._threads = found, custom, threads
         self._members: set[str] = set()  # the silos that have had a line
+        self._due: Settlement | None = None  # the entry that has to come next
+        self._model_hash = ""
 
     def unconfirmed(self) -> list[str]:
         found = self._found
@@ -92,8 +106,14 @@ class _Auditor:
             doubts.append("that the silos gave the acceptances which are unsigned")
         return doubts
 
+    def require_settled(self) -> None:
+        if self._due:
+            raise BrokenBooks("The books are closed, and lack the settlement that must follow.")
+
     def check(self, row: Row) -> None:
         entry = row.entry
+        if not isinstance(entry, Settlement):
+            self.require_settled()
         try:
             match entry:
                 case Opening() if row.number == 0:
@@ -108,9 +128,12 @@ class _Auditor:
                     self._check_records([entry])
                 case Closing():
                     self._check_closing(entry)
+                case Settlement():
+                    self._check_settlement(entry)
         except Breach as breach:
             which = f" (round {entry.round})" if isinstance(entry, Round) else ""
             raise BrokenBooks(f"Entry {row.number}{which}: {breach}.") from breach
+        self._due = settlement_due(self._found.accounts)
 
     def _open(self, opening: Opening) -> None:
         self._rulebook = Rulebook(opening, self._custom)
@@ -121,6 +144,8 @@ class _Auditor:
     def _check_amendment(self, opening: Opening) -> None:
         if changes := incompatibilities(self._opening, opening):
             raise Breach(f"the terms changed: {'; '.join(changes)}")
+        if opening.tariff != self._opening.tariff:
+            raise Breach("the tariff changed")
         if self._opening.enrolments.keys() - opening.enrolments.keys():
             raise Breach("an enrolment was dropped")
         if self._found.accounts.rounds and opening.start_hash != self._opening.start_hash:
@@ -140,6 +165,7 @@ class _Auditor:
         if entry.revenue != posted:
             raise Breach(f"its revenue is {entry.revenue} minor units, and its postings {posted}")
         self._check_cost(entry)
+        self._check_progress(entry)
         quotes.open_round(entry, enrolments)
         # Signatures take most of the time, and are checked outside the interpreter's lock.
         size = max(SMALLEST_SHARE, math.ceil(len(lines) / THREADS))
@@ -150,11 +176,49 @@ class _Auditor:
 
     def _check_cost(self, entry: Round) -> None:
         moved = any(line.reply is Reply.AGGREGATED for line in entry.lines)
-        free = self._opening.terms.get("xi") == 0 or (self._rulebook.charging and not moved)
+        costless = self._opening.tariff or self._opening.terms.get("xi") == 0
+        free = costless or (self._rulebook.charging and not moved)
         if entry.cost < 0 or (entry.cost and free):
             raise Breach(f"its cost of {money(entry.cost)} is not ξ times the model's change")
 
+    def _check_progress(self, entry: Round) -> None:
+        if (entry.progress is None) != (self._opening.tariff is None):
+            raise Breach("it states its model's progress only if the terms have a list price")
+        if entry.progress is None:
+            return
+        before = self._found.accounts.progress[-2]
+        frozen = entry.model_hash == (self._model_hash or self._opening.start_hash)
+        if frozen and entry.progress != before:
+            raise Breach("its progress has changed, and its model has not")
+        self._model_hash = entry.model_hash
+        for line in entry.lines:
+            if line.sent not in (None, before):
+                raise Breach(
+                    f"silo {line.silo!r} is charged for a progress of {line.sent}, and the model "
+                    f"that it was sent has {before}"
+                )
+
+    def _check_settlement(self, entry: Settlement) -> None:
+        if self._due is None:
+            raise Breach("no closing or reinstatement calls for this settlement")
+        self._check_records(entry.lines)
+        given, right = (
+            side.model_dump()
+            | {"lines": {repr(bill.silo): bill.model_dump() for bill in side.lines}}
+            for side in (entry, self._due)
+        )
+        for path, stated, recomputed in differences(given, right):
+            raise Breach(f"it gives {path} as {stated!r:.80}, and the books as {recomputed!r:.80}")
+        if len(entry.lines) != len(self._due.lines):
+            raise Breach("a silo has two bills")
+
     def _check_closing(self, entry: Closing) -> None:
+        accounts, final = self._found.accounts, entry.final_round
+        if final is not None and not 0 < final < accounts.rounds:
+            raise Breach(f"its final model is of round {final}, which is no earlier round")
+        progress = accounts.progress[final or -1] if self._opening.tariff else None
+        if entry.progress != progress:
+            raise Breach(f"it gives the final model a progress of {entry.progress}, not {progress}")
         listed = Counter((*entry.delivered_to, *entry.undelivered))
         for silo in sorted({*listed, *self._members}):
             due = self._rules[silo].due_final_model
@@ -163,7 +227,7 @@ class _Auditor:
             if due and self._rulebook.charging and not listed[silo]:
                 raise Breach(f"silo {silo!r} is paid up, and is not listed for the final model")
 
-    def _check_records(self, records: Sequence[Line | Adjustment]) -> Counter[str]:
+    def _check_records(self, records: Sequence[SiloRecord]) -> Counter[str]:
         counts = Counter[str]()
         for record in records:
             try:

@@ -12,6 +12,7 @@ from fmfl_flower.ledger.accounts import Accounts
 from fmfl_flower.ledger.chain import Head, Row, digest, head_after, seal
 from fmfl_flower.ledger.keys import operator_key_path, public_hex
 from fmfl_flower.ledger.records import Entry
+from fmfl_flower.ledger.settling import settlement_due
 from fmfl_flower.ledger.store import Store
 from fmfl_flower.ledger.summary import write_summary
 
@@ -40,31 +41,42 @@ class Writer:
 
     def catch_up(self) -> None:
         """Take in, and check, whatever the file holds that this process has not seen."""
-        if self._store is None or self._store.is_blank():
+        if self._store is None:
             return
-        if self._interrupted:  # Ctrl-C left an entry half added up, so start again
+        if self._interrupted:  # Ctrl-C left an entry half added up or unwritten, so start again
             self.head = Head(self.head.run, self.head.operator_key)
             self.accounts = Accounts(self.head.run)
-        for row in self._store.rows(after=self.head, until=self._store.head()):
-            self._enter(row)
+        self._interrupted = True
+        if not self._store.is_blank():
+            for row in self._store.rows(after=self.head, until=self._store.head()):
+                self._enter(row)
+        self._interrupted = False
 
     def append(self, entry: Entry, **checkpoint: bytes) -> None:
-        """Write `entry` and the parts of the checkpoint that it changes, as one transaction."""
+        """Write `entry` and the parts of the checkpoint that it changes, as one transaction.
+
+        A settlement that it calls for is part of that, so closed books are always settled.
+        """
         store = self._store
         with store.transaction(write=True) if store else nullcontext():
             self.catch_up()
-            row = seal(entry, after=self.head, key=self._key, state_hash=self._hash(checkpoint))
-            if store:
-                store.write(row, head_after(self.head, row), self._key, checkpoint)
-        self._enter(row)
+            self._interrupted = True
+            self._write(entry, checkpoint)
+            if settlement := settlement_due(self.accounts):
+                self._write(settlement, {})
+        self._interrupted = False
         if store:
             write_summary(store.path.parent, self.accounts)
+
+    def _write(self, entry: Entry, checkpoint: Mapping[str, bytes]) -> None:
+        row = seal(entry, after=self.head, key=self._key, state_hash=self._hash(checkpoint))
+        if self._store:
+            self._store.write(row, head_after(self.head, row), self._key, checkpoint)
+        self._enter(row)
 
     def _hash(self, checkpoint: Mapping[str, bytes]) -> str:
         return digest(checkpoint["state"]) if self._store and "state" in checkpoint else ""
 
     def _enter(self, row: Row) -> None:
-        self._interrupted = True
         self.accounts.enter(row)
         self.head = head_after(self.head, row)
-        self._interrupted = False

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from fmfl_flower.mechanism.evidence import Evidence, Figures, Silo, Vector
+from fmfl_flower.mechanism.settlement import Credit, Tariff
 from fmfl_flower.mechanism.terms import Terms
 
 
@@ -42,13 +43,14 @@ class Assessment:
 
     `scale` multiplies the silo's live update before aggregation; 0 withholds it. `delivered`
     is the share of the amount on delivery that falls due. A `contribution` of None leaves the
-    silo's last one standing.
+    silo's last one standing. `credit` is for a mechanism with a tariff.
     """
 
     suspended: bool = False
     contribution: float | None = None
     scale: float = 1.0
     delivered: float = 1.0
+    credit: Credit | None = None
     figures: Figures = field(default_factory=dict)
     reason: str = ""
 
@@ -93,6 +95,14 @@ class Mechanism:
             self.state = type(self.state)()
         self._used = True
 
+    def resume_under(self, recorded: Mapping[str, Any]) -> None:
+        """See the terms of the run that is resumed, in case a default has changed since."""
+
+    @property
+    def tariff(self) -> Tariff | None:
+        """The terms of bills by value, which replace `price` and `catch_up`. Use only `terms`."""
+        return None
+
     def screen(
         self, round_number: int, silos: Sequence[Silo], rng: np.random.Generator
     ) -> Mapping[str, Admission]:
@@ -130,3 +140,6 @@ class Mechanism:
 
     def set_standing(self, name: str, *, suspended: bool, reason: str) -> None:
         """Take the operator's word: a reinstatement, or a suspension from an earlier run."""
+
+    def carry_over(self, earlier: str, name: str) -> None:
+        """Under a tariff, move a silo's credit to the name under which it has come back."""

@@ -36,6 +36,10 @@ class StackelbergTerms(VerifiedTerms, TypedTerms):
         "each silo goes by its own data.",
     )
 
+    @property
+    def per_round(self) -> bool:
+        return True
+
 
 class StackelbergState(VerifiedState):
     forecast: Forecast = Field(default_factory=Forecast)

@@ -123,10 +123,14 @@ def behaviour_mod(name: str, *, rounds: int, seed: int) -> Mod:
     """Return the mod that makes a silo behave so. It goes outside `participation_mod`."""
     if name not in BEHAVIOURS:
         raise FmflError(f"unknown behaviour {name!r}; choose from {', '.join(BEHAVIOURS)}")
-    behaviour = BEHAVIOURS[name]
+    return mod_for(BEHAVIOURS[name], rounds=rounds, seed=seed)
+
+
+def mod_for(behaviour: Behaviour, *, rounds: int, seed: int) -> Mod:
+    honest = behaviour is BEHAVIOURS["honest"]
 
     def mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-        if name == "honest" or not message.metadata.message_type.startswith("train"):
+        if honest or not message.metadata.message_type.startswith("train"):
             return call_next(message, context)
         notice = notice_in(message)
         silo = Conduct(message, context, call_next, notice, rounds=rounds, seed=seed)

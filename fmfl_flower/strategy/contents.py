@@ -21,7 +21,7 @@ def configs_of(content: RecordDict) -> Configs:
 
 
 def notice_content(notice: Notice) -> RecordDict:
-    return RecordDict({OUR_RECORD: ConfigRecord({NOTICE_KEY: notice.model_dump_json()})})
+    return RecordDict({OUR_RECORD: ConfigRecord({NOTICE_KEY: notice.text()})})
 
 
 def with_model(content: RecordDict, model: Model) -> RecordDict:

@@ -23,7 +23,7 @@ from flwr.server.strategy import Strategy
 from fmfl_flower.errors import FmflError
 from fmfl_flower.federation.core import Federation
 from fmfl_flower.federation.models import Model
-from fmfl_flower.federation.notices import EFFORT_KEY, NOTICE_KEY, RESPONSE_KEY, Cargo
+from fmfl_flower.federation.notices import EFFORT_KEY, NOTICE_KEY, RESPONSE_KEY, Cargo, Notice
 from fmfl_flower.federation.replies import RawReply, check_replies
 from fmfl_flower.federation.rounds import Dispatch, OpenRound
 from fmfl_flower.federation.setup import Setup
@@ -168,10 +168,12 @@ class LegacyIncentiveStrategy(Strategy):
             self._finished = True
             # Flower sends the last evaluation after this returns, and it carries the final model.
             evaluators = {self._names.get(proxy.cid, "") for proxy, _ in allowed}
-            if self.federation.final_round != self.federation.memory.completed:
+            if not self.federation.keeps_latest:
                 evaluators = set()
             with self.federation.ledger:
-                self.federation.finish(evaluators | self._deliver(pattern, evaluators))
+                notices = self.federation.last_notices()
+                self.federation.finish(evaluators | self._deliver(notices, pattern, evaluators))
+            self._deliver(self.federation.bills(), None, evaluators)
         return allowed
 
     def aggregate_evaluate(
@@ -182,6 +184,7 @@ class LegacyIncentiveStrategy(Strategy):
     ) -> tuple[float | None, dict[str, Scalar]]:
         if self.federation.setup.observe:
             return self.strategy.aggregate_evaluate(server_round, results, failures)
+        self.federation.evaluated = {self._names.get(proxy.cid, "") for proxy, _ in results}
         raw = {
             p.cid: RawReply(examples=res.num_examples, metrics=res.metrics) for p, res in results
         }
@@ -203,9 +206,10 @@ class LegacyIncentiveStrategy(Strategy):
         self._names = {p.cid: names.get(getattr(p, "node_id", -1), p.cid) for p in proxies}
         self._proxies = {self._names[proxy.cid]: proxy for proxy in proxies}
 
-    def _deliver(self, pattern: EvaluateIns | None, evaluators: set[str]) -> set[str]:
+    def _deliver(
+        self, notices: Mapping[str, Notice], pattern: EvaluateIns | None, evaluators: set[str]
+    ) -> set[str]:
         """Send the closing messages, and return the silos that answered."""
-        notices = self.federation.last_notices()
         final = _parameters(self.federation.final_model)
         calls: dict[str, Future[Any]] = {}
         with ThreadPoolExecutor() as pool:
@@ -235,7 +239,7 @@ def _parameters(model: Model) -> Parameters:
 
 def _fit_ins(meant: FitIns | None, dispatch: Dispatch) -> FitIns:
     notice = dispatch.notice
-    config: dict[str, Scalar] = {NOTICE_KEY: notice.model_dump_json()}
+    config: dict[str, Scalar] = {NOTICE_KEY: notice.text()}
     if meant is None or notice.cargo is Cargo.NOTHING:
         return FitIns(Parameters([], NUMPY), config)
     if notice.effort != 1:

@@ -1,6 +1,6 @@
 """The face for Flower's Message API."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.federation.core import Federation
-from fmfl_flower.federation.notices import Cargo
+from fmfl_flower.federation.notices import Cargo, Notice
 from fmfl_flower.federation.replies import check_replies
 from fmfl_flower.federation.rounds import OpenRound
 from fmfl_flower.federation.setup import Setup
@@ -69,7 +69,6 @@ class IncentiveStrategy(Strategy):
         self._round: OpenRound | None = None
         self._train_type: str = MessageType.TRAIN
         self._evaluation: Message | None = None  # one of the latest round's, as a pattern
-        self._evaluated: set[str] = set()  # the silos that have shown they hold the latest model
         self._timeout: float | None = None
 
     def start(
@@ -112,7 +111,6 @@ class IncentiveStrategy(Strategy):
         self._round = None
         if not self.federation.runs(server_round):
             return []
-        self._evaluated = set()
         messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
         nodes = self._connected(grid, also=[m.metadata.dst_node_id for m in messages])
         chosen = {self._names[message.metadata.dst_node_id]: message for message in messages}
@@ -180,7 +178,7 @@ class IncentiveStrategy(Strategy):
         if self._round is None:
             return None
         replies = list(replies)
-        self._evaluated = self._senders(replies)
+        self.federation.evaluated = self._senders(replies)
         if self.federation.setup.observe:
             return self.strategy.aggregate_evaluate(server_round, replies)
         inbox = Inbox(replies, self._names, self._weight_key, with_arrays=False)
@@ -189,15 +187,16 @@ class IncentiveStrategy(Strategy):
 
     def finish(self, grid: Grid, timeout: float = 3600) -> None:
         """Deliver the final model and close the run. `start` calls this; so must a custom loop."""
-        self._timeout = timeout
-        with self.federation.ledger:
-            self.federation.finish(self._deliver(grid))
+        federation, self._timeout = self.federation, timeout
+        holders = federation.evaluated if federation.keeps_latest else set()
+        with federation.ledger:
+            federation.finish(holders | self._deliver(grid, federation.last_notices(), holders))
+        self._deliver(grid, federation.bills(), holders)
 
-    def _deliver(self, grid: Grid) -> set[str]:
-        """Send the closing messages, and return the silos that answered them or the evaluation."""
-        notices = self.federation.last_notices()
-        if self.federation.final_round != self.federation.memory.completed:
-            self._evaluated = set()
+    def _deliver(self, grid: Grid, notices: Mapping[str, Notice], holders: Set[str]) -> Set[str]:
+        """Send closing messages, and return who answered. `holders` have the final model."""
+        if not notices:
+            return set()
         final, messages = to_record(self.federation.final_model), []
         for name, node in self._connected(grid).items():
             if (notice := notices.get(name)) is None:
@@ -207,14 +206,14 @@ class IncentiveStrategy(Strategy):
                 content = notice_content(notice)
                 content = RecordDict({"arrays": final, **content}) if entitled else content
                 messages.append(Message(content, node, self._train_type))
-            elif entitled and self._evaluation and name not in self._evaluated:
+            elif entitled and self._evaluation and name not in holders:
                 # An unmodified client can be handed a model only by asking it to evaluate one.
                 content = with_model(self._evaluation.content, self.federation.final_model)
                 messages.append(Message(content, node, self._evaluation.metadata.message_type))
         if not messages:
-            return self._evaluated
+            return set()
         replies = grid.send_and_receive(self._lasting(messages), timeout=self._timeout)
-        return self._evaluated | self._senders(replies)
+        return self._senders(replies)
 
     def _senders(self, replies: Iterable[Message]) -> set[str]:
         nodes = {reply.metadata.src_node_id for reply in replies if reply.has_content()}

@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from fmfl_flower.cli import app
 from fmfl_flower.ledger.acts import credit
+from fmfl_flower.mechanism.verified import Verified
 from tests.books.toy import federate
 
 
@@ -18,6 +19,14 @@ def original(tmp_path_factory):
             credit(root / "run", "birch", amount="1.25", reason="our server was slow")
 
     federate(root / "run", boxes=root / "boxes", rounds=12, on_round=goodwill)
+    return root
+
+
+@pytest.fixture(scope="session")
+def per_round(tmp_path_factory):
+    """The same silos at a price per round."""
+    root = tmp_path_factory.mktemp("per-round")
+    federate(root / "run", boxes=root / "boxes", rounds=12, mechanism=Verified(p_max=20))
     return root
 
 

@@ -13,9 +13,17 @@ from fmfl_flower.mechanism.registry import BUILT_IN
 from tests.strategy.harness import Run, inner, silent_in
 
 SILOS, ROUNDS = 6, 9
+BY_VALUE = "by value"
 
 
-def eventful_run(out, name, seed, *, boxes=None, observe=False, **terms):
+def mechanism_for(name):
+    """Return a built-in mechanism: "verified" at a price per round, or else as `BY_VALUE`."""
+    if name == BY_VALUE:
+        return BUILT_IN["verified"]()
+    return BUILT_IN[name](**{"p_max": 20} if name == "verified" else {})
+
+
+def eventful_run(out, name, seed, *, boxes=None, observe=False):
     """Run the mechanism `name` into `out`. With `boxes`, each silo keeps its receipts there."""
     rng = np.random.default_rng(seed)
     mods = {
@@ -52,7 +60,7 @@ def eventful_run(out, name, seed, *, boxes=None, observe=False, **terms):
         run.wrapped(
             ROUNDS,
             inner("message", fraction_train=0.8, fraction_evaluate=0),
-            mechanism=BUILT_IN[name](**terms),
+            mechanism=mechanism_for(name),
             out=out,
             observe=observe,
             enrolments=enrolments,

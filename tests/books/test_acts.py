@@ -16,10 +16,10 @@ from tests.books.toy import federate
 
 def test_a_credit_lowers_what_the_silo_paid_and_the_revenue(run, fmfl):
     before = verify(run).accounts
-    fmfl("credit", run, "elm", "12.5", "--reason", "double billing in May")
+    fmfl("credit", run, "elm", "2.5", "--reason", "double billing in May")
     after = verify(run).accounts
-    assert before.silos["elm"].paid - after.silos["elm"].paid == 1250
-    assert before.revenue - after.revenue == 1250
+    assert before.silos["elm"].paid - after.silos["elm"].paid == 250
+    assert before.revenue - after.revenue == 250
     assert summarise(run).stopped_because
 
 
@@ -27,7 +27,7 @@ def test_a_credit_lowers_what_the_silo_paid_and_the_revenue(run, fmfl):
     "amount", ["0", "-3", "0.001", "1.000", "12,50", "€5", "nan", "inf", "1e999999999", ""]
 )
 def test_a_doubtful_amount_is_refused(tmp_path, amount):
-    with pytest.raises(FmflError, match="at most two decimals"):
+    with pytest.raises(FmflError, match="at most 2 decimals"):
         credit(write(tmp_path, [None]), "a", amount=amount, reason="why not")
     assert verify(tmp_path).head.length == 2
 

@@ -14,7 +14,7 @@ from fmfl_flower.ledger.records import Closing, Event, Line, Posting, Round, Sta
 from fmfl_flower.ledger.verify import verify
 from fmfl_flower.mechanism.registry import BUILT_IN
 from tests.books.drafts import forge, revenue_of
-from tests.books.scenarios import eventful_run
+from tests.books.scenarios import BY_VALUE, eventful_run, mechanism_for
 
 
 @pytest.fixture(scope="module")
@@ -233,14 +233,14 @@ def test_each_bend_is_caught_in_the_round_that_it_is_made(
     found = [
         (run, *chance)
         for run in (honest(name, seed) for seed in seeds)
-        for chance in chances(run, BUILT_IN[name](), bend, size)
+        for chance in chances(run, mechanism_for(name), bend, size)
     ]
     run, silo, number, lines = data.draw(st.sampled_from(found))
     folder = tmp_path_factory.mktemp("bent")
     forged = forge(run, folder / "run", with_lines(lines))
     with pytest.raises(BrokenBooks, match=rf"\(round {number}\)"):
         verify(forged)
-    if rule in OWN_BENDS:
+    if rule in OWN_BENDS and name in GATED:  # without offers, it has signed nothing
         extract = make_extract(forged, silo)
         with pytest.raises(BrokenBooks, match=rf"\(round {number}\)"):
             check_extract(extract, trusting_box(folder / "box", extract))
@@ -258,7 +258,7 @@ def closing(bend):
     ("change", "complaint"),
     [
         (third_round(lambda entry: {"cost": -1}), "its cost of -0.01"),
-        (third_round(lambda entry: {"cost": entry.cost + 500}), "with a share of"),
+        (third_round(lambda entry: {"cost": 500}), "its cost of 5.00"),
         (
             third_round(lambda e: {"lines": e.lines[1:], "revenue": revenue_of(e.lines[1:])}),
             "'alder' has no line",
@@ -278,7 +278,15 @@ def test_a_bend_outside_the_silos_lines_is_caught(run, tmp_path, change, complai
         verify(forge(run, tmp_path / "forged", change))
 
 
-@given(name=st.sampled_from([*BUILT_IN, *VERIFIED * 2]), seed=st.integers(0, 2**16))
+def test_a_higher_cost_than_the_offers_share_out_is_caught(per_round, tmp_path):
+    change = third_round(lambda entry: {"cost": entry.cost + 500})
+    with pytest.raises(BrokenBooks, match="with a share of"):
+        verify(forge(per_round / "run", tmp_path / "forged", change))
+
+
+@given(
+    name=st.sampled_from([*BUILT_IN, *VERIFIED * 2, *[BY_VALUE] * 4]), seed=st.integers(0, 2**16)
+)
 @settings(max_examples=15)
 def test_honest_books_hold_whatever_befalls_the_run(tmp_path_factory, name, seed):
     folder = tmp_path_factory.mktemp("eventful")
@@ -294,7 +302,7 @@ def test_a_silo_sees_a_slightly_lower_contribution_unless_agreed_costs_differ(ho
     extracts = []
     for seed in (0, 1):
         run = honest("verified", seed)
-        silo, _, lines = next(chances(run, BUILT_IN["verified"](), bend, 1))
+        silo, _, lines = next(chances(run, mechanism_for("verified"), bend, 1))
         extracts.append(make_extract(forge(run, tmp_path / str(seed), with_lines(lines)), silo))
     like, unlike = extracts
     with pytest.raises(BrokenBooks, match=r"a contribution of .* by its own lines"):

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from fmfl_flower.errors import FmflError
-from fmfl_flower.ledger import accounts, store
+from fmfl_flower.ledger import accounts, store, writer
 from fmfl_flower.ledger.book import Checkpoint, Ledger
 from fmfl_flower.ledger.chain import BrokenBooks, digest
 from fmfl_flower.ledger.keys import load_or_create_key, operator_key_path, public_hex
@@ -220,7 +220,8 @@ def test_after_a_kill_before_the_summary_the_one_file_is_the_whole_ledger(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "rounds"), [(store, "sign", 1), (accounts, "silo_records", 2)]
+    ("owner", "name", "rounds"),
+    [(store, "sign", 1), (accounts, "silo_records", 1), (writer, "write_summary", 2)],
 )
 def test_ctrl_c_inside_or_just_after_a_commit_leaves_sound_books(
     tmp_path, monkeypatch, owner, name, rounds

@@ -45,7 +45,7 @@ def test_an_honest_extract_agrees_and_shows_no_other_silo(run, box_of, silo):
     text = extract.model_dump_json()
     for other in SILOS.keys() - {silo}:
         assert f'"{other}' not in text
-        assert accounts[other].key not in text
+        assert (accounts[other].key or other) not in text
 
 
 def test_missed_receipts_and_a_write_cut_short_do_no_harm(run, box_of):
@@ -56,7 +56,7 @@ def test_missed_receipts_and_a_write_cut_short_do_no_harm(run, box_of):
         file.write('\n{"format":1,"run":"')
     box.keep_receipt(later)
     found = check_extract(make_extract(run, "birch"), box)
-    assert (found.receipts, found.unconfirmed) == (2, 3)
+    assert (found.receipts, found.unconfirmed) == (2, 4)
 
 
 @pytest.mark.parametrize("wanted", [lambda r: True, lambda r: r.round == 12])
@@ -71,7 +71,8 @@ def test_rewritten_history_is_exposed_even_if_the_line_was_another_silos(
 
 def test_history_cut_short_and_signed_again_is_exposed(run, box_of, tmp_path):
     def cut(entry):
-        return None if isinstance(entry, Round) and entry.round > 9 else entry
+        late = isinstance(entry, Round) and entry.round > 9
+        return None if late or entry.kind in ("closing", "settlement") else entry
 
     with pytest.raises(BrokenBooks, match="Entry 11 is missing from the extract"):
         check_extract(make_extract(forge(run, tmp_path / "cut", cut), "elm"), box_of("elm"))
@@ -182,7 +183,7 @@ def test_an_acceptance_is_good_for_one_run_silo_round_and_price():
 def test_the_commands_take_an_extract_from_operator_to_silo(run, box_of, tmp_path, fmfl):
     path = tmp_path / "birch.json"
     fmfl("extract", run, "birch", "--out", path)
-    assert "agrees with your 12 receipts" in fmfl(
+    assert "agrees with your 13 receipts" in fmfl(
         "check", path, "--receipts", box_of("birch").folder
     )
     assert fmfl("statement", path) == fmfl("statement", run, "birch")

@@ -18,7 +18,7 @@ from fmfl_flower.ledger.store import SCHEMA
 from fmfl_flower.ledger.verify import verify
 from tests.books.drafts import forge
 
-ENTRIES = 15  # the opening, 12 rounds, a credit and the closing
+ENTRIES = 16  # the opening, 12 rounds, a credit, the closing and the settlement
 
 
 def columns():
@@ -100,9 +100,9 @@ def test_any_two_entries_swapped_are_found_at_the_first(tamper, pair):
     ("script", "named"),
     [
         (
-            "INSERT INTO entries SELECT 15, written, body, lines, state_hash, hash, signature"
+            "INSERT INTO entries SELECT 16, written, body, lines, state_hash, hash, signature"
             " FROM entries WHERE number = 6",
-            "Entry 15 was added",
+            "Entry 16 was added",
         ),
         (
             "DELETE FROM entries WHERE number = 14;"

@@ -20,7 +20,7 @@ SILOS = {
     "elm": "honest",
     "free": "rider",  # returns the model as it came
     "gone": "outage",  # is down in rounds 3 and 4
-    "thrifty": "budget",  # soon runs out of money
+    "thrifty": "budget",  # cannot meet the list price, and at a price per round soon runs out
 }
 
 

@@ -14,6 +14,7 @@ from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.serverapp import strategy as message_strategies
 
 from fmfl_flower import IncentiveStrategy, LegacyIncentiveStrategy, Validation
+from fmfl_flower.mechanism.verified import Verified
 from fmfl_flower.simulation.behaviours import behaviour_mod
 from fmfl_flower.simulation.grid import LocalGrid
 from fmfl_flower.strategy.arrays import encoded_arrays, to_model
@@ -158,6 +159,10 @@ class Run:
             self.strategy = LegacyIncentiveStrategy(strategy, num_rounds=rounds, **options)
         return self.plain(rounds, self.strategy)
 
+    def per_round(self, rounds, strategy=None, **options):
+        """Run under our strategy at a price per round."""
+        return self.wrapped(rounds, strategy, **{"mechanism": Verified(p_max=20)} | options)
+
     def plain(self, rounds, strategy=None):
         strategy = strategy or inner(self.face, start=self.start)
         self.planned = rounds
@@ -188,6 +193,12 @@ class Run:
 
     def paid(self, silo):
         return sum(p.amount for line in self.lines(silo) for p in line.postings if not p.held)
+
+    def bill(self, silo):
+        return self.strategy.federation.ledger.account(f"silo-{silo}").bill
+
+    def last_model(self, silo):
+        return [model for *_, model in self.received[silo] if model][-1]
 
     def saw_progress(self, silo):
         """Count the models that a silo was sent, other than the starting checkpoint."""

@@ -23,7 +23,7 @@ def test_the_best_model_is_delivered_even_across_a_resume(face, tmp_path):
     assert federation.final_round == verify(tmp_path).accounts.closing.final_round == 2
     assert len(federation.losses) == 5 and min(federation.losses) == federation.losses[2]
     for silo in (0, 1):
-        assert any(model and same_model(model, best) for *_, model in run.received[silo][-2:])
+        assert any(model and same_model(model, best) for *_, model in run.received[silo][-3:])
     assert face == "legacy" or same_model(run.model, best)
 
 

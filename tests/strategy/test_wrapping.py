@@ -100,14 +100,14 @@ def test_privacy_noise_grows_as_fewer_replies_are_let_through(face):
     assert private.num_sampled_clients == 6
 
 
-def test_observing_measures_and_prices_but_changes_and_charges_nothing(face):
+def test_observing_measures_and_values_but_changes_and_charges_nothing(face):
     mods = {1: "lazy"}
     observed = Run(face, 6, mods).wrapped(12, observe=True)
     assert same_model(observed.model, Run(face, 6, mods).plain(12).model)
     assert all(notice is None for _, notice, _ in observed.received[1])
     assert not any(line.postings for entry in observed.rounds for line in entry.lines)
     lazy, honest = observed.lines(1)[-1], observed.lines(2)[-1]
-    assert lazy.offer.price > honest.offer.price
+    assert lazy.contribution < honest.contribution and observed.bill(2) is None
     assert "little work" in lazy.reason and lazy.status is Status.SUSPENDED
 
 
@@ -147,7 +147,18 @@ def test_a_resumed_run_ends_as_an_unbroken_one(face, tmp_path, stop):
     unbroken = Run(face, 8, mods).wrapped(16)
     first = Run(face, 8, mods).wrapped(stop, out=tmp_path)
     second = Run(face, 8, mods).wrapped(16, out=tmp_path, resume=True)
-    assert first.rounds + second.rounds == unbroken.rounds
+
+    def course(rounds):
+        """The first part's settlement has charged for a model that the next round then sends."""
+        timing = {"offer", "postings", "sent", "progress", "held"}
+        return [
+            r.model_dump(exclude={"revenue": True, "lines": {"__all__": timing}}) for r in rounds
+        ]
+
+    assert course(first.rounds + second.rounds) == course(unbroken.rounds)
+    for silo in range(4, 8):
+        assert second.bill(silo).charge == unbroken.bill(silo).charge
+        assert second.bill(silo).share == unbroken.bill(silo).share
     assert same_model(second.model, unbroken.model)
 
 

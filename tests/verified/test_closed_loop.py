@@ -105,13 +105,13 @@ def test_a_replay_disguised_with_noise_is_caught_without_an_audit():
 
 
 def test_the_sole_holder_of_a_class_is_valued_most():
-    bed = Bed(Scenario(sole_holder=True, dirichlet=100, rounds=20)).run()
+    bed = Bed(Scenario(sole_holder=True, dirichlet=100, rounds=20)).run(Verified(p_max=20))
     contributions = [line.contribution for line in bed.rounds[-1].lines]
     assert np.argmax(contributions) == 9
 
 
 def test_echoing_the_model_earns_nothing_even_if_nobody_is_suspended():
-    bed = Bed(Scenario(mix={"echo": 1}, rounds=20)).run(Verified(confidence=False))
+    bed = Bed(Scenario(mix={"echo": 1}, rounds=20)).run(Verified(confidence=False, p_max=20))
     echo, *others = (line.contribution for line in bed.rounds[-1].lines)
     assert echo < 0.05 and min(others) > 1
 
@@ -125,7 +125,8 @@ def test_benefit_and_contribution_rank_silos_as_exact_banzhaf_does():
 @pytest.mark.parametrize("cheat", ["audit_only", "alternator"])
 def test_the_cheats_that_are_never_suspended_cost_more_than_they_save(cheat):
     honest, cheating = (
-        economics.outcome(Bed(Scenario(mix=mix, rounds=20)).run(), 0) for mix in ({}, {cheat: 1})
+        economics.outcome(Bed(Scenario(mix=mix, rounds=20)).run(Verified(p_max=20)), 0)
+        for mix in ({}, {cheat: 1})
     )
     silo = economics.Participation(value=0, compute_cost=0.002, link_cost=5)
     assert economics.gain(cheating - honest, silo) < 0

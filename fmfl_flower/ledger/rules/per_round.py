@@ -28,6 +28,9 @@ class PricePerRound:
         return True if self._fee else None
 
     def check(self, line: Line, round_number: int, *, bought: Offer | None, first: bool) -> None:
+        by_value = line.sent is not None or line.progress or line.held or line.replaced
+        if by_value or (line.offer and line.offer.by_progress):
+            raise Breach("is charged by progress, where the terms set a price per round")
         self._check_postings(line, bought, round_number)
         forfeited = self._check_missed_fee(line, round_number, first=first)
         self._arrears += line.missed_fee - (bought.catch_up if bought else 0)

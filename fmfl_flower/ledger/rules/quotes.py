@@ -8,13 +8,15 @@ from collections.abc import Iterable, Mapping
 from statistics import median
 from typing import Any, NamedTuple
 
-from fmfl_flower.ledger.records import Enrolment, Event, Line, Offer, Opening, Round, Status
+from fmfl_flower.ledger.records import Enrolment, Event, Line, Offer, Opening, Reply, Round, Status
 from fmfl_flower.ledger.rules.breach import Breach, alike, require_equal, require_within
 from fmfl_flower.mechanism.protocol import Mechanism
 from fmfl_flower.mechanism.registry import BUILT_IN
+from fmfl_flower.mechanism.settlement import Credit
 from fmfl_flower.mechanism.terms import to_major, to_minor
 
 TERMS, LINES, ROUNDS = "the terms", "its own lines", "the earlier rounds"
+CREDIT_ROUNDING = 1e-6
 Enrolments = Mapping[str, Enrolment]
 
 
@@ -132,7 +134,64 @@ class _BuiltIn(QuoteRules):
         """Remember what the next round's offers rest on."""
 
 
-class _Verified(_BuiltIn):
+class _Screened(_BuiltIn):
+    def check(self, line: Line, past: Past, bought: Offer | None) -> bool:
+        if line.event is Event.BARRED and past.line and not past.suspended:
+            raise Breach("was barred without being suspended")
+        if bought and past.suspended and not past.reinstated:
+            raise Breach("was served while it was suspended")
+        return super().check(line, past, bought)
+
+
+class _ByValue(_Screened):
+    of_others = "the settlement's totals and the progress of each model"
+
+    def __init__(self, mechanism: Any, *, observe: bool) -> None:
+        from fmfl_flower.mechanism.verified.credit import credit_value
+
+        super().__init__(mechanism, observe=observe)
+        self._credit_value = credit_value
+        self._relative_costs: dict[str, float] = {}
+        self._absentees: set[str] = set()  # the silos that may have missed a round
+
+    def open_round(self, entry: Round, enrolments: Enrolments) -> None:
+        costs = agreed_costs((line.silo for line in entry.lines), enrolments) or {}
+        usual = median(costs.values()) if costs else 1.0
+        self._relative_costs = {name: cost / usual for name, cost in costs.items()}
+
+    def check(self, line: Line, past: Past, bought: Offer | None) -> bool:
+        late = past.line is None and not (line.offer and line.offer.round == 2)
+        silent = line.reply is Reply.MISSING or (line.reply is Reply.NOT_ASKED and not line.answer)
+        if late or silent or line.event.misses_round or line.status is Status.SUSPENDED:
+            self._absentees.add(line.silo)
+        if credit := line.credit:
+            least = float(line.silo not in self._absentees)
+            require_within("an attendance", credit.attendance, least, 1, source=LINES)
+            require_within("a delivery", credit.delivery, 0, 1, source=TERMS)
+            self._check_credit(line.silo, credit)
+        elif not line.replaced:
+            raise Breach("has a line without its credit")
+        return super().check(line, past, bought)
+
+    def _check_credit(self, silo: str, credit: Credit) -> None:
+        if silo in self._relative_costs:
+            costs = [self._relative_costs[silo]]
+        elif self.cost_spread is not None:
+            costs = [self.cost_spread, 1 / self.cost_spread]
+        else:
+            return
+        values = [self._credit_value(credit, cost, self._terms) for cost in costs]
+        if not min(values) - CREDIT_ROUNDING <= credit.value <= max(values) + CREDIT_ROUNDING:
+            require_within("a credit", credit.value, min(values), max(values), source=LINES)
+
+    def _figure_names(self, offer: Offer) -> tuple[str, ...]:
+        return ("members", "rounds") if "rounds" in offer.figures else ("members",)
+
+    def _common_figures(self, offers: Mapping[str, Offer]) -> dict[str, float]:
+        return {"members": len(offers)}
+
+
+class _Verified(_Screened):
     figures = ("contribution", "share", "p_min", "p_max")
     of_others = "the share of the server's cost, within its cap"
 
@@ -146,13 +205,6 @@ class _Verified(_BuiltIn):
         self._unrecovered = 0
         self._relative_costs: dict[str, float] | None = {}  # as in the last round's lines
         self._cost_shifts: dict[str, float] = {}
-
-    def check(self, line: Line, past: Past, bought: Offer | None) -> bool:
-        if line.event is Event.BARRED and past.line and not past.suspended:
-            raise Breach("was barred without being suspended")
-        if bought and past.suspended and not past.reinstated:
-            raise Breach("was served while it was suspended")
-        return super().check(line, past, bought)
 
     def open_round(self, entry: Round, enrolments: Enrolments) -> None:
         """A line sets a silo's cost against all silos' median, and an offer against the buyers'."""
@@ -359,6 +411,8 @@ RULES: dict[str, type[QuoteRules]] = {
 def quote_rules(opening: Opening, mechanism: Mechanism | None) -> QuoteRules:
     built_in = type(mechanism) is BUILT_IN.get(opening.mechanism)
     kind = RULES.get(opening.mechanism, QuoteRules) if built_in else QuoteRules
+    if built_in and opening.tariff:
+        kind = _ByValue
     return kind(mechanism, observe=opening.observe)
 
 

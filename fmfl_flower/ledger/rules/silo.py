@@ -5,8 +5,19 @@ from collections.abc import Collection
 from pydantic import ValidationError
 
 from fmfl_flower.ledger.chain import BrokenBooks
-from fmfl_flower.ledger.records import Adjustment, Event, Line, Offer, Opening, Reply, Status
+from fmfl_flower.ledger.records import (
+    Adjustment,
+    Bill,
+    Event,
+    Line,
+    Offer,
+    Opening,
+    Reply,
+    SiloRecord,
+    Status,
+)
 from fmfl_flower.ledger.rules.breach import Breach, money
+from fmfl_flower.ledger.rules.by_value import BillsByValue
 from fmfl_flower.ledger.rules.per_round import PricePerRound
 from fmfl_flower.ledger.rules.quotes import Past, quote_rules
 from fmfl_flower.mechanism.protocol import Mechanism
@@ -28,17 +39,23 @@ class Rulebook:
             self.mechanism = None if kind is None else kind(**opening.terms)
         except (ValidationError, TypeError) as error:
             raise BrokenBooks(f"Entry 0 has terms that its mechanism refuses: {error}") from error
-        self.observe = opening.observe
-        self.charging = bool(self.mechanism and self.mechanism.gated and not opening.observe)
+        if self.mechanism and self.mechanism.tariff != opening.tariff:
+            raise BrokenBooks("Entry 0 has a tariff that does not follow from its terms.")
+        self.tariff, self.observe = opening.tariff, opening.observe
+        gated = self.tariff or (self.mechanism and self.mechanism.gated)
+        self.charging = bool(gated and not opening.observe)
         self.quotes = quote_rules(opening, self.mechanism)
 
-    def charges(self) -> PricePerRound:
+    def charges(self) -> PricePerRound | BillsByValue:
         """Return the rules for one silo's charges, by the run's way of pricing."""
+        if self.tariff:
+            return BillsByValue(self.tariff, observe=self.observe)
         return PricePerRound(self.mechanism, observe=self.observe)
 
     def on_trust(self, silos: "Collection[SiloRules]") -> list[str]:
         """Return what no rule could confirm of these silos' records."""
-        doubts = ["the measurements and the server's cost, since the updates are not kept"]
+        measured = "each model's progress" if self.tariff else "the server's cost"
+        doubts = [f"the measurements and {measured}, since the updates are not kept"]
         if self.quotes.on_trust:
             doubts.append(self.quotes.on_trust)
         if offers := sum(silo.unconfirmed_offers for silo in silos):
@@ -76,11 +93,18 @@ class SiloRules:
             return False
         if not self._rulebook.charging:
             return True if self._rulebook.mechanism else None
+        if isinstance(self._charges, BillsByValue):
+            return line.takes_final
         customer = self.purchases or (self._round == 1 and line.accepted)
         return self._charges.paid_up if customer and line.status is not Status.SUSPENDED else False
 
-    def check(self, record: Line | Adjustment, round_number: int) -> Offer | None:
+    def check(self, record: SiloRecord, round_number: int) -> Offer | None:
         """Check the next record, and return the offer under which it charges, if any."""
+        if isinstance(record, Bill):
+            if not isinstance(self._charges, BillsByValue):
+                raise Breach("has a bill by value, where the terms set a price per round")
+            self._charges.check_bill(record)
+            return None
         if isinstance(record, Adjustment):
             if (record.kind == "credit") != (record.amount < 0):
                 raise Breach(f"has a {record.kind} of {money(record.amount)}")
@@ -88,6 +112,8 @@ class SiloRules:
                 if self._lines_unsuspended >= LINES_TO_REINSTATE:
                     raise Breach("was reinstated without being suspended")
                 self._reinstated = LINES_TO_REINSTATE
+                if isinstance(self._charges, BillsByValue):
+                    self._charges.reinstate()
             return None
         if self._previous and round_number != self._round + 1:
             raise Breach(f"has a line for round {round_number} after one for round {self._round}")

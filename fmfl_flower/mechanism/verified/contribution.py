@@ -1,4 +1,4 @@
-"""Stage 3: what a silo gives, on a scale that is the same for any model and in any round.
+"""Stage 3, for a price per round: what a silo has given of late, on one scale for any model.
 
     Φ = 4 · (benefit / agreed cost)^γ₁ · quality^γ₂ · continuity^γ₃
 
@@ -35,13 +35,18 @@ def standard_benefits(referee: Referee | None, vectors: Mapping[str, Vector]) ->
     return dict(zip(vectors, (benefits / (spread or 1.0)).tolist(), strict=True))
 
 
-def credit(dossier: Dossier, reading: Reading | None) -> None:
+def novelty(reading: Reading) -> float:
+    """Return how far an update is new work, and no repeat or echo of the model's own steps."""
+    stale = reading.empty or reading.copied
+    return 0.0 if stale else min(1.0, reading.originality / FULL_ORIGINALITY)
+
+
+def note_work(dossier: Dossier, reading: Reading | None) -> None:
     """Add a round in which the silo had the model. No reading means no usable update."""
     if reading is None or reading.empty or reading.copied:
         dossier.quality.add(0.0)
         return
-    effort = min(1.0, reading.length / FULL_LENGTH) ** 2
-    dossier.quality.add(effort * min(1.0, reading.originality / FULL_ORIGINALITY))
+    dossier.quality.add(min(1.0, reading.length / FULL_LENGTH) ** 2 * novelty(reading))
     score = min(max(reading.benefit, -LARGEST_SCORE), LARGEST_SCORE)
     dossier.benefit += MEMORY * (score - dossier.benefit)
 

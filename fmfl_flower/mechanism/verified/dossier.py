@@ -8,6 +8,7 @@ from pydantic import Field
 
 from fmfl_flower.mechanism.evidence import Update, Vector
 from fmfl_flower.mechanism.protocol import State
+from fmfl_flower.mechanism.verified.credit import Credits
 from fmfl_flower.mechanism.verified.sketches import Sketch, fingerprint
 
 MEMORY = 0.25  # the weight of the newest round in every running mean
@@ -136,6 +137,7 @@ class VerifiedState(State):
     sketch_seed: int | None = None
     recent_steps: list[Sketch] = Field(default_factory=list)
     unrecovered: int = 0  # the server's cost so far, less the shares charged for it
+    credits: Credits = Field(default_factory=Credits)
 
     def dossier(self, name: str) -> Dossier:
         if name not in self.dossiers:

@@ -3,21 +3,28 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
+from typing import Any
 
 import numpy as np
 
 from fmfl_flower.mechanism.evidence import Evidence, Figures, Silo, Vector
 from fmfl_flower.mechanism.protocol import Action, Admission, Assessment, Mechanism, Quote
+from fmfl_flower.mechanism.settlement import Credit, Tariff
 from fmfl_flower.mechanism.terms import to_major, to_minor
 from fmfl_flower.mechanism.verified import pricing, standing
 from fmfl_flower.mechanism.verified.audit import WITNESSES, examine, fresh_witnesses
 from fmfl_flower.mechanism.verified.checks import CHECKS
 from fmfl_flower.mechanism.verified.cohort import Lengths
-from fmfl_flower.mechanism.verified.contribution import contribution, credit, standard_benefits
+from fmfl_flower.mechanism.verified.contribution import (
+    contribution,
+    note_work,
+    novelty,
+    standard_benefits,
+)
 from fmfl_flower.mechanism.verified.dossier import MEMORY, Baseline, Stage, VerifiedState
-from fmfl_flower.mechanism.verified.signals import SIGNALS, read
+from fmfl_flower.mechanism.verified.signals import SIGNALS, Reading, read
 from fmfl_flower.mechanism.verified.sketches import sketch
-from fmfl_flower.mechanism.verified.terms import VerifiedTerms
+from fmfl_flower.mechanism.verified.terms import BY_VALUE, PER_ROUND, VerifiedTerms
 
 STEPS_KEPT = 4
 LONGEST_UPDATE = 3  # times the length of a long but ordinary one
@@ -31,6 +38,16 @@ class Verified(Mechanism):
 
     terms: VerifiedTerms
     state: VerifiedState
+
+    def resume_under(self, recorded: Mapping[str, Any]) -> None:
+        """A run that began with a price per round keeps it, unless the user asks for another."""
+        chosen = {key: getattr(self.terms, key) for key in self.terms.model_fields_set}
+        if "p_max" in recorded and not chosen.keys() & (BY_VALUE | PER_ROUND):
+            self.terms = type(self.terms)(**chosen, p_max=self.terms.p_max)
+
+    @property
+    def tariff(self) -> Tariff | None:
+        return self.terms.tariff
 
     def screen(
         self, round_number: int, silos: Sequence[Silo], rng: np.random.Generator
@@ -57,6 +74,8 @@ class Verified(Mechanism):
     def quote(
         self, round_number: int, silos: Sequence[Silo], rng: np.random.Generator
     ) -> Mapping[str, Quote]:
+        if self.tariff:
+            return {silo.name: Quote(figures={}, reason="") for silo in silos}
         p_min, p_max = self.bounds(silos)
         share = pricing.cost_share(
             unrecovered=self.state.unrecovered, buyers=len(silos), cap=self.terms.share_cap
@@ -75,7 +94,7 @@ class Verified(Mechanism):
         return quotes
 
     def price(self, figures: Figures) -> int:
-        if not self.terms.pricing:
+        if self.tariff or not self.terms.pricing:
             return 0
         amount = pricing.price(
             figures["contribution"],
@@ -88,7 +107,9 @@ class Verified(Mechanism):
 
     def catch_up(self) -> int:
         """A missed round costs what it would with no contribution, so waiting never pays."""
-        return to_minor(self.terms.p_max + self.terms.share_cap) if self.terms.pricing else 0
+        if self.tariff or not self.terms.pricing:
+            return 0
+        return to_minor(self.terms.p_max + self.terms.share_cap)
 
     def review(self, evidence: Evidence, rng: np.random.Generator) -> Mapping[str, Assessment]:
         state = self.state
@@ -100,18 +121,29 @@ class Verified(Mechanism):
         if evidence.audits:
             self._judge_audits(evidence, sketches, findings)
         scales = self._scales(evidence)
-        self._watch_live_updates(evidence, sketches, scales, findings)
+        readings = self._watch_live_updates(evidence, sketches, scales, findings)
         self._take_attendance(evidence)
-        state.unrecovered -= sum(to_minor(bought["share"]) for bought in evidence.bought.values())
+        verdicts = {name: self._verdict(name, evidence.observing) for name in evidence.silos}
+
+        credits: Mapping[str, Credit] = {}
+        if self.tariff:
+            state.credits.update(
+                evidence,
+                scales=scales,
+                novelty={name: novelty(reading) for name, reading in readings.items()},
+                suspended={name for name, (suspended, _) in verdicts.items() if suspended},
+                chance=rng.random(),
+            )
+            credits = state.credits.credits(evidence.silos, self.terms)
+            contributions = {name: credit.value for name, credit in credits.items()}
+        else:
+            state.unrecovered -= sum(to_minor(sale["share"]) for sale in evidence.bought.values())
+            contributions = self._contributions(list(evidence.silos.values()))
 
         assessments = {}
-        for name, value in self._contributions(list(evidence.silos.values())).items():
+        for name, value in contributions.items():
             dossier, scale = state.dossier(name), scales.get(name, 1.0)
-            suspended, verdict = dossier.stage is Stage.SUSPENDED, dossier.verdict
-            if not self.terms.confidence:
-                suspended, verdict = False, ""
-            elif evidence.observing:
-                suspended, verdict = standing.foresee(dossier, self.terms)
+            suspended, verdict = verdicts[name]
             reasons = [verdict]
             if 0 < scale < 1:
                 reasons.append(
@@ -121,6 +153,7 @@ class Verified(Mechanism):
                 suspended=suspended,
                 contribution=0.0 if suspended else value,
                 scale=0.0 if suspended else scale,
+                credit=credits.get(name),
                 figures={"confidence": dossier.confidence(self.terms.decay), **findings[name]},
                 reason="; ".join(filter(None, reasons)),
             )
@@ -138,9 +171,22 @@ class Verified(Mechanism):
             standing.suspend(dossier, reason, round_number=0)
         else:
             standing.restore(dossier)
+            self.state.credits.excuse(name)
             # Its data may really have changed, so its next audit sets a new baseline.
             dossier.baseline, dossier.excused = None, True
         dossier.verdict = reason
+
+    def carry_over(self, earlier: str, name: str) -> None:
+        self.state.credits.carry_over(earlier, name)
+
+    def _verdict(self, name: str, observing: bool) -> tuple[bool, str]:
+        """Return whether a silo is suspended, and why it is in doubt."""
+        dossier = self.state.dossier(name)
+        if not self.terms.confidence:
+            return False, ""
+        if observing:
+            return standing.foresee(dossier, self.terms)
+        return dossier.stage is Stage.SUSPENDED, dossier.verdict
 
     def _contributions(self, silos: Sequence[Silo]) -> dict[str, float]:
         usual_cost = median(silo.agreed_cost for silo in silos)
@@ -196,7 +242,7 @@ class Verified(Mechanism):
         sketches: Mapping[str, Vector],
         scales: Mapping[str, float],
         findings: Findings,
-    ) -> None:
+    ) -> dict[str, Reading]:
         valued = {
             name: update.vector if scales[name] == 1 else scales[name] * update.vector
             for name, update in evidence.live.items()
@@ -206,7 +252,7 @@ class Verified(Mechanism):
         readings = read(evidence, sketches, benefits, self.state, delta=self.terms.delta)
         for name in sorted(readings.keys() | (evidence.malformed.keys() & evidence.bought.keys())):
             dossier, reading = self.state.dossier(name), readings.get(name)
-            credit(dossier, reading if scales.get(name) else None)
+            note_work(dossier, reading if scales.get(name) else None)
             raised = [s.name for s in SIGNALS if s.raised(reading)] if reading else ["stale"]
             findings[name] |= reading.figures() if reading else {}
             if self.terms.prescreening and dossier.stage is Stage.TRUSTED:
@@ -218,13 +264,14 @@ class Verified(Mechanism):
         for name in sorted(evidence.malformed.keys() - evidence.bought.keys()):
             accusation = f"its reply was unusable ({evidence.malformed[name]})"
             standing.fail_audit(self.state.dossier(name), accusation, evidence.round)
+        return readings
 
     def _take_attendance(self, evidence: Evidence) -> None:
         heard = evidence.live.keys() | evidence.audits.keys() | evidence.malformed.keys()
         for name in sorted(heard | evidence.absent | evidence.declined):
             dossier = self.state.dossier(name)
             dossier.missed = dossier.missed * (1 - MEMORY) + (name not in heard)
-            # Declining a price is no offence. The catch-up fee keeps it from paying off.
+            # Declining a price is no offence. It is the bill that keeps it from paying off.
             if name not in evidence.declined:
                 standing.note_attendance(
                     dossier, present=name in heard, round_number=evidence.round

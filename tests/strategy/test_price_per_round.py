@@ -1,4 +1,4 @@
-"""Who gets the model, and what they pay for it."""
+"""Who gets the model at a price per round, and what they pay for it."""
 
 from itertools import pairwise
 
@@ -21,7 +21,7 @@ CEILING = 2200
 
 
 def test_each_round_is_charged_once_at_the_price_offered_the_round_before(face):
-    lines = Run(face).wrapped(4).lines(0)
+    lines = Run(face).per_round(4).lines(0)
     assert lines[0].event is Event.FIRST_CONTACT and not lines[0].postings
     for before, line in pairwise(lines):
         assert before.answer.standing_order
@@ -31,7 +31,7 @@ def test_each_round_is_charged_once_at_the_price_offered_the_round_before(face):
 
 
 def test_a_silent_nodes_charge_is_held_until_it_is_back_and_then_it_catches_up(face):
-    run = Run(face, 6, {0: silent_in({3, 4, 5})}).wrapped(7)
+    run = Run(face, 6, {0: silent_in({3, 4, 5})}).per_round(7)
     _, second, third, fourth, fifth, sixth, seventh = run.lines(0)
     assert [(p.amount, p.held) for p in third.postings] == [(second.offer.price, True)]
     assert not fourth.postings and not fifth.postings
@@ -50,7 +50,7 @@ def test_a_late_joiner_starts_from_the_checkpoint_and_owes_the_rounds_it_missed(
             run.grid.contexts[7] = late
             run.connect()
 
-    run.wrapped(6, on_round=join)
+    run.per_round(6, on_round=join)
     first, second = run.lines(5)
     assert first.event is Event.FIRST_CONTACT and first.weight is None
     assert same_model(next(m for kind, _, m in run.received[5] if kind == "train"), run.start)
@@ -59,7 +59,7 @@ def test_a_late_joiner_starts_from_the_checkpoint_and_owes_the_rounds_it_missed(
 
 
 def test_a_silo_whose_limit_is_below_the_price_never_sees_the_model(face):
-    run = Run(face, 6, {0: participation_mod(price_limit=0.5)}).wrapped(6)
+    run = Run(face, 6, {0: participation_mod(price_limit=0.5)}).per_round(6)
     assert run.saw_progress(0) == 0 and run.paid(0) == 0
     assert run.saw_progress(1) > 5
     assert run.lines(0)[-1].status is Status.LEFT
@@ -70,22 +70,22 @@ def test_a_nodes_own_config_overrides_the_apps_limit(face):
     run = Run(face, 4, {0: participation_mod, 1: participation_mod(budget=1000)})
     run.grid.contexts[2].node_config["fmfl-price-limit"] = 0.5
     run.grid.contexts[3].node_config["fmfl-budget"] = 0
-    run.wrapped(3)
+    run.per_round(3)
     assert run.paid(0) == run.paid(1) == 0 < run.paid(2)
 
 
 def test_a_suspended_silo_sees_no_progress_and_no_final_model(face):
-    run = Run(face, 6, {2: ["lazy", participation_mod], 4: "lazy"}).wrapped(12)
+    run = Run(face, 6, {2: ["lazy", participation_mod], 4: "lazy"}).per_round(12)
     assert run.saw_progress(2) == run.saw_progress(4) == 0
 
 
 def test_paid_up_silos_end_with_the_final_model_even_if_audited_last(face, tmp_path):
     audit = next(
         number
-        for number, line in enumerate(Run(face).wrapped(22).lines(1), 1)
+        for number, line in enumerate(Run(face).per_round(22).lines(1), 1)
         if line.event is Event.AUDITED
     )
-    run = Run(face, 6, {0: participation_mod(folder=tmp_path)}).wrapped(audit)
+    run = Run(face, 6, {0: participation_mod(folder=tmp_path)}).per_round(audit)
     assert run.lines(1)[-1].event is Event.AUDITED
     assert same_model(run.received[1][-1][2], run.model)
     [kept] = tmp_path.glob("models/*/final.safetensors")
@@ -94,34 +94,36 @@ def test_paid_up_silos_end_with_the_final_model_even_if_audited_last(face, tmp_p
 
 
 def test_waiting_for_the_last_round_is_the_dear_way_to_buy(face):
-    run = Run(face, 6, {0: ["last_minute", participation_mod]}).wrapped(5)
+    run = Run(face, 6, {0: ["last_minute", participation_mod]}).per_round(5)
     assert Cargo.FINAL in [notice.cargo for _, notice, _ in run.received[0] if notice]
     assert run.paid(0) > 2 * max(run.paid(silo) for silo in range(1, 6))
 
 
 def test_the_run_ends_when_no_silo_gains_any_more(face, tmp_path):
     mods = dict.fromkeys(range(4), participation_mod(value=400, link_cost=2))
-    run = Run(face, 4, mods).wrapped(80, out=tmp_path)
+    run = Run(face, 4, mods).per_round(80, out=tmp_path)
     assert 5 < len(run.rounds) < 80
     assert "no silo gains any more" in (tmp_path / "summary.json").read_text()
 
 
 def test_without_standing_orders_no_answer_is_a_decline(face):
-    run = Run(face, 4, dict.fromkeys(range(3), participation_mod)).wrapped(4, standing_orders=False)
+    run = Run(face, 4, dict.fromkeys(range(3), participation_mod)).per_round(
+        4, standing_orders=False
+    )
     assert run.saw_progress(3) == 0 == run.paid(3)
     assert run.paid(0) > 0
 
 
 def test_an_enrolled_silo_accepts_only_with_its_own_key(face, tmp_path):
     run = Run(face, 4, {0: participation_mod(folder=tmp_path)})
-    run.wrapped(3, enrolments={"silo-0": Enrolment(key="00" * 32)})
+    run.per_round(3, enrolments={"silo-0": Enrolment(key="00" * 32)})
     assert run.saw_progress(0) == 0
     assert "does not bear its signature" in run.lines(0)[-1].reason
 
 
 def test_a_budget_spans_runs(face, tmp_path):
     mods = {0: participation_mod(budget=25, folder=tmp_path)}
-    first, second = (Run(face, 4, mods).wrapped(4) for _ in range(2))
+    first, second = (Run(face, 4, mods).per_round(4) for _ in range(2))
     assert 0 < second.paid(0) < first.paid(0)
     assert first.paid(0) + second.paid(0) <= 2500
 
@@ -134,13 +136,13 @@ def test_a_reinstated_silo_is_served_again(face, tmp_path):
         if entry.round == 4:
             reinstate(tmp_path, "silo-0", reason="its hardware is slower, as agreed")
 
-    run.wrapped(12, out=tmp_path, on_round=operate)
+    run.per_round(12, out=tmp_path, on_round=operate)
     assert run.lines(0)[3].status is Status.SUSPENDED
     assert run.lines(0)[-1].status is Status.ACTIVE and run.paid(0) > 0
 
 
 def test_a_cost_past_the_cap_is_carried_as_a_deficit(face):
-    cheap, dear = (Run(face).wrapped(5, mechanism=Verified(xi=xi)) for xi in (1, 10_000))
+    cheap, dear = (Run(face).per_round(5, mechanism=Verified(xi=xi)) for xi in (1, 10_000))
     assert sum(entry.revenue - entry.cost for entry in cheap.rounds) > 0
     assert dear.lines(0)[-1].offer.figures["share"] == 2
     shortfall = sum(entry.cost - entry.revenue for entry in dear.rounds)
@@ -156,8 +158,8 @@ def test_no_free_claim_lowers_a_price_or_raises_a_standing(count, accuracy):
 
     # Compared on round 1's updates: later, the silos would be training different models.
     for behaviour in ("honest", "lazy"):
-        truthful = Run("message", 6, {0: behaviour}).wrapped(2).lines(0)
-        boastful = Run("message", 6, {0: [tampering(boast), behaviour]}).wrapped(2).lines(0)
+        truthful = Run("message", 6, {0: behaviour}).per_round(2).lines(0)
+        boastful = Run("message", 6, {0: [tampering(boast), behaviour]}).per_round(2).lines(0)
         assert (
             boastful[1].offer.figures["contribution"] <= truthful[1].offer.figures["contribution"]
         )
@@ -186,7 +188,7 @@ def test_the_rules_of_money_hold_whatever_the_silos_do(face, plans, tmp_path_fac
         for silo, plan in enumerate(plans)
     }
     out = tmp_path_factory.mktemp("run")
-    run = Run(face, len(plans), mods).wrapped(10, out=out)
+    run = Run(face, len(plans), mods).per_round(10, out=out)
     verify(out)
     for silo, plan in enumerate(plans):
         lines = run.lines(silo)
@@ -216,8 +218,8 @@ def test_the_rules_of_money_hold_whatever_the_silos_do(face, plans, tmp_path_fac
 
 @pytest.mark.parametrize("stage", ["confidence", "pricing", "contribution", "prescreening"])
 def test_each_stage_can_be_switched_off(stage):
-    run = Run("message", 6, {0: "lazy", 1: "replay"}).wrapped(
-        5, mechanism=Verified(**{stage: False})
+    run = Run("message", 6, {0: "lazy", 1: "replay"}).per_round(
+        5, mechanism=Verified(p_max=20, **{stage: False})
     )
     lines = [line for entry in run.rounds for line in entry.lines]
     seen = {
