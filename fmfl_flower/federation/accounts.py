@@ -62,6 +62,11 @@ class Account(BaseModel):
         return self.answer is not None and not self.answer.accept
 
     @property
+    def takes_final(self) -> bool:
+        """Whether it is due the final model under a tariff, if the run ends now."""
+        return self.answer is not None and self.answer.agrees_to_pay and not self.suspended
+
+    @property
     def status(self) -> Status:
         if self.suspended:
             return Status.SUSPENDED

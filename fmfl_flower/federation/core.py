@@ -249,10 +249,10 @@ class Federation:
     def entitled(self) -> list[str]:
         """Return the silos to which the final model is due: paid up, and in good standing.
 
-        Under a tariff it is charged for, and so due to those that accepted the last offer.
+        Under a tariff it is charged for, and so due to those that agreed to the last offer.
         """
         if self.tariff and self.gated:
-            return sorted(n for n, a in self.accounts.items() if a.accepted and not a.suspended)
+            return sorted(n for n, a in self.accounts.items() if a.takes_final)
         return [
             name
             for name, account in sorted(self.accounts.items())

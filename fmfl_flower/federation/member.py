@@ -26,6 +26,7 @@ class Dealings(BaseModel, defer_build=True):
     booked: int = 0  # paid and held, by the latest receipt
     booked_round: int = 0
     decimals: int = DECIMALS  # of all these amounts
+    quoted: bool = False
     ceiling: int = 0  # the list price that it has accepted, until the run is settled
     promised: dict[int, int] = Field(default_factory=dict)  # accepted and not yet on a receipt
 
@@ -86,6 +87,14 @@ class Member:
         self._box = ReceiptBox(settings.folder) if settings.folder else None
         self._file_receipt()
 
+    def first_quote(self) -> str:
+        """Return the run's quote if the silo has not been told of it yet, or else nothing."""
+        offer, dealings = self._notice.offer, self._dealings
+        if dealings.quoted or not (offer and offer.by_progress):
+            return ""
+        dealings.quoted = True
+        return offer.reason
+
     def keep(self, model: Model) -> None:
         """Store a model that it has bought."""
         assert self._settings.folder is not None
@@ -144,13 +153,17 @@ class Member:
         if objection := weigh(offer):
             return Answer(accept=False, reason=objection)
         self._promise(offer)
+        answer = Answer(accept=True)
+        if offer.by_progress and not self._is_worth_training(offer):
+            reason = "its expected gain does not cover the cost of training"
+            answer = Answer(accept=False, takes_final=True, reason=reason)
         if not self._box or not self._settings.folder:
-            return Answer(accept=True)
+            return answer
         key = load_or_create_key(self._settings.folder / "silo.key")
         run, silo = self._notice.run, self._notice.silo
         self._box.keep_acceptance(run=run, silo=silo, offer=offer)
         signature = sign_acceptance(key, run=run, silo=silo, offer=offer)
-        return Answer(accept=True, key=public_hex(key), signature=signature)
+        return answer.model_copy(update={"key": public_hex(key), "signature": signature})
 
     def _objection_to_list_price(self, offer: Offer) -> str:
         """Return why it declines, or nothing. It counts on no discount and no refund."""
@@ -164,16 +177,17 @@ class Member:
         budget = settings.budget
         if budget is not None and price and elsewhere + offer.price > to_minor(budget, decimals):
             return f"its budget does not cover the list price of {shown}"
-        if settings.value is None:
-            return ""
-        if settings.value < price:
+        if settings.value is not None and settings.value < price:
             return f"the model is worth less to it than the list price of {shown}"
-        # The offer after the last round is for the final model, which takes no training.
-        trains = offer.round <= rounds
-        gain, cost = self._expected_gain(offer), trains * self._cost(offer)
-        if utility(value=settings.value, gain=gain, cost=cost, price=price * gain) < 0:
-            return "its expected gain does not cover its costs"
         return ""
+
+    def _is_worth_training(self, offer: Offer) -> bool:
+        """The list price is a rate on the gain, in the same unit as the silo's own value."""
+        if (value := self._settings.value) is None:
+            return True
+        gain = self._dealings.forecast.gain
+        price = to_major(offer.price, offer.decimals) * gain
+        return utility(value=value, gain=gain, cost=self._cost(offer), price=price) >= 0
 
     def _objection(self, offer: Offer) -> str:
         """Return why it declines, or nothing. The operator reads this, so it names no limit."""
@@ -192,15 +206,12 @@ class Member:
         if settings.value is None:
             return ""
         total = to_major(offer.price + offer.on_delivery + offer.catch_up)
-        gain, cost = self._expected_gain(offer), self._cost(offer)
+        # The model is cumulative: it also brings the gains of the rounds that were missed.
+        gain, cost = self._dealings.forecast.gain * (1 + offer.missed), self._cost(offer)
         # Amounts are rounded to the minor unit, which must not turn a break-even offer down.
         if utility(value=settings.value, gain=gain, cost=cost, price=total) < -to_major(1):
             return f"its expected gain does not cover its costs at a price of {total:.2f}"
         return ""
-
-    def _expected_gain(self, offer: Offer) -> float:
-        # The model is cumulative: it also brings the gains of the rounds that were missed.
-        return self._dealings.forecast.gain * (1 + offer.missed)
 
     def _cost(self, offer: Offer) -> float:
         size = self._purse.size

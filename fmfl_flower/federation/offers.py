@@ -5,7 +5,6 @@ from fmfl_flower.ledger.receipts import acceptance_holds
 from fmfl_flower.ledger.records import Answer, Offer
 from fmfl_flower.mechanism.protocol import Mechanism, Quote
 from fmfl_flower.mechanism.settlement import Tariff
-from fmfl_flower.mechanism.terms import to_text
 
 STANDING_ORDER = Answer(accept=True, standing_order=True)
 NO_ANSWER = Answer(accept=False, reason="it gave no answer to the offer")
@@ -29,18 +28,13 @@ def list_price_offer(
     tariff: Tariff, *, currency: str, members: int, round_number: int, planned_rounds: int | None
 ) -> Offer:
     """Return the offer that every silo gets. Before it trains, it learns the most it can pay."""
-    most, average = (
-        to_text(amount, tariff.decimals)
-        for amount in (tariff.list_price, tariff.average_bill(members))
-    )
     return Offer(
         round=round_number,
         price=tariff.list_price,
         by_progress=True,
         decimals=tariff.decimals,
         figures={"members": members} | ({"rounds": planned_rounds} if planned_rounds else {}),
-        reason=f"the whole run costs at most {most} {currency}, and an average member "
-        f"of {members} at most {average}",
+        reason=tariff.quote(members, currency),
     )
 
 
@@ -50,12 +44,12 @@ def vetted(
     """Return the answer as it counts. A silo whose key is known accepts only by signing."""
     if answer is None:
         return NO_ANSWER
-    if not answer.accept:
-        return Answer(accept=False, reason=answer.reason)
+    takes_final = answer.takes_final and offer.by_progress and not answer.accept
+    given = Answer(accept=answer.accept, takes_final=takes_final, reason=answer.reason)
     key = known_key or answer.key
-    if key is None:
-        return Answer(accept=True, reason=answer.reason)
+    if key is None or not given.agrees_to_pay:
+        return given
     signature = answer.signature or ""
     if not acceptance_holds(key, signature, run=run, silo=silo, offer=offer):
         return Answer(accept=False, reason="its acceptance does not bear its signature")
-    return Answer(accept=True, reason=answer.reason, key=key, signature=signature)
+    return given.model_copy(update={"key": key, "signature": signature})

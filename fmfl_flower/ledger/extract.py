@@ -173,7 +173,7 @@ def check_extract(
                 matched, unconfirmed = matched + 1, 0
             bought = rules.check(record, item.round)
             if last and account.progress > progress:
-                bought = last.accepted  # also for a model that came to be evaluated, or to keep
+                bought = last.agreed  # also for a model that came to be evaluated, or to keep
             if bought and agreement(run=run, silo=silo, offer=bought) not in accepted:
                 raise Breach("is charged under an offer that it never accepted")
             signed = _signed_offer(record)
@@ -216,7 +216,7 @@ def _contradicted_rounds(extract: Extract, box: ReceiptBox) -> list[int]:
 
 def _signed_offer(record: SiloRecord) -> Offer | None:
     if isinstance(record, Line) and record.answer and record.answer.signature:
-        return record.accepted
+        return record.agreed
     return None
 
 

@@ -111,6 +111,12 @@ class Answer(Frozen):
     standing_order: bool = False  # written by the server for a client that never answers offers
     key: str | None = Field(default=None, max_length=64)
     signature: str | None = Field(default=None, max_length=128)
+    # It declines to train, but accepts the list price for the final model if the run ends here.
+    takes_final: bool = False
+
+    @property
+    def agrees_to_pay(self) -> bool:
+        return self.accept or self.takes_final
 
 
 class Posting(Frozen):
@@ -156,9 +162,14 @@ class Line(Frozen):
         return self.offer if self.answer and self.answer.accept else None
 
     @property
+    def agreed(self) -> Offer | None:
+        """The offer whose price it agreed to, for the next round or for the final model alone."""
+        return self.offer if self.answer and self.answer.agrees_to_pay else None
+
+    @property
     def takes_final(self) -> bool:
         """Whether it is due the final model under a tariff, if this is its last line."""
-        return self.accepted is not None and self.status is not Status.SUSPENDED
+        return self.agreed is not None and self.status is not Status.SUSPENDED
 
 
 class Round(Frozen):
@@ -219,7 +230,7 @@ class Bill(Frozen):
     refund: int
     net: int  # the charge less the discount and the refund
     amount: int  # what this entry adds to its account: the net bill less all billed before
-    held: int = 0
+    held: int = 0  # what a better model would cost, which it was sent or is due; not owed
     credit: float = Field(ge=0)  # as it counts: none for a suspended silo
     share: float
     share_error: float | None = None  # one standard error

@@ -22,6 +22,10 @@ def settlement_due(accounts: Accounts) -> Settlement | None:
     for name, account in members.items():
         stake, portion = stakes[name], portions[name]
         net = stake.charge - portion.discount - portion.refund
+        reached = max(
+            tariff.charge(account.progress) + account.held,
+            tariff.charge(closing.progress or 0) if name in closing.undelivered else 0,
+        )
         error = account.credit.error if account.credit and stake.credit else None
         bills.append(
             Bill(
@@ -32,7 +36,7 @@ def settlement_due(accounts: Accounts) -> Settlement | None:
                 refund=portion.refund,
                 net=net,
                 amount=net - (account.paid - account.credited),
-                held=max(0, tariff.charge(account.progress) + account.held - stake.charge),
+                held=max(0, reached - stake.charge),
                 credit=stake.credit,
                 share=portion.share,
                 share_error=None if error is None else error / pool.credit,

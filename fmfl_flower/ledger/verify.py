@@ -239,7 +239,7 @@ class _Auditor:
         return counts
 
     def _check_answer(self, line: Line, offer: Offer) -> str:
-        if not (line.answer and line.answer.accept):
+        if not (line.answer and line.answer.agrees_to_pay):
             return "not accepted"
         key = self._found.accounts.silos[line.silo].key
         if key is None:

@@ -28,7 +28,10 @@ class Participation(Frozen):
     compute_cost: float = Field(default=0.0, ge=0, description="β: cost per example and round.")
     link_cost: float = Field(default=0.0, ge=0, description="C: fixed cost of a round.")
     size: float | None = Field(default=None, gt=0, description="D; by default, as reported.")
-    price_limit: float | None = Field(default=None, description="The most it pays for a round.")
+    price_limit: float | None = Field(
+        default=None,
+        description="The most it pays for a round. A list price is spread over the planned rounds.",
+    )
     catch_up_limit: float | None = Field(
         default=None, ge=0, description="The most for a missed round; by default the price limit."
     )

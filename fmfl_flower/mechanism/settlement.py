@@ -16,6 +16,7 @@ from typing import Literal
 from pydantic import Field
 
 from fmfl_flower.frozen import Frozen
+from fmfl_flower.mechanism.terms import to_text
 
 
 class Credit(Frozen):
@@ -80,6 +81,17 @@ class Tariff(Frozen):
     def average_bill(self, members: int) -> int:
         """Return the most that each of so many like members pays."""
         return min(-(-self.operator_cost // members), round(self.list_price * self._rate(1.0)))
+
+    def quote(self, members: int, currency: str) -> str:
+        """Return what a member is told before it trains."""
+        most, average = (
+            f"{to_text(amount, self.decimals)} {currency}"
+            for amount in (self.list_price, self.average_bill(members))
+        )
+        return (
+            f"a member pays at most {most} for the whole run, and an average one among {members} "
+            f"pays at most {average}"
+        )
 
     def discount(self, stake: Stake, pool: Pool) -> int:
         contribution = pool.contributors * pool.share(stake)

@@ -99,10 +99,10 @@ BEHAVIOURS: Mapping[str, Behaviour] = {
         lambda s: s.train(LAZY if s.sees_current_model else 1),
     ),
     "audit_replay": Behaviour("is lazy, and resends its first answer in audits", _audit_replay),
-    "alternator": Behaviour("declines every other offer", declines=lambda s: s.round % 2 == 0),
-    "last_minute": Behaviour(
-        "buys only the last round", declines=lambda s: s.round + 1 != s.rounds
+    "alternator": Behaviour(
+        "declines every other offer", declines=lambda s: s.round % 2 == 0 and s.round < s.rounds
     ),
+    "last_minute": Behaviour("buys only the last round", declines=lambda s: s.round + 1 < s.rounds),
     "outage": Behaviour(
         "is down for three rounds",
         away=lambda s: 0 <= s.round - s.rounds // 3 - 2 < 3,

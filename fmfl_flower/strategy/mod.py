@@ -2,17 +2,19 @@
 
 import math
 from functools import partial
+from logging import INFO
 from typing import Any, overload
 
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable, Mod
-from flwr.common import Code, FitRes, Parameters, Status
+from flwr.common import Code, FitRes, Parameters, Status, log
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
 from fmfl_flower.federation.member import Member, Purse
 from fmfl_flower.federation.notices import NOTICE_KEY, RESPONSE_KEY, Cargo, Notice, Response
 from fmfl_flower.mechanism.participation import Participation
 from fmfl_flower.strategy.arrays import NUMPY, OUR_RECORD, encoded_arrays, to_model
+from fmfl_flower.terminal import printable
 
 NODE_CONFIG_PREFIX = "fmfl-"
 HELD_OUT_LOSS = "held-out-loss"
@@ -52,7 +54,7 @@ def notice_in(message: Message) -> Notice | None:
 def respond_in(reply: Message, response: Response) -> None:
     records = reply.content.config_records
     name = LEGACY_METRICS if LEGACY_METRICS in records else OUR_RECORD
-    text = response.model_dump_json()
+    text = response.model_dump_json(exclude_defaults=True)  # so that an earlier release reads it
     reply.content[name] = ConfigRecord({**records.get(name, {}), RESPONSE_KEY: text})
 
 
@@ -70,6 +72,8 @@ def _participate(
         return reply
 
     member = Member(settings, purse, notice)
+    if quote := member.first_quote():
+        log(INFO, "fmfl: in this run, %s.", printable(quote))
     if settings.folder and notice.cargo in (Cargo.CURRENT, Cargo.FINAL):
         member.keep(to_model(encoded_arrays(next(iter(message.content.array_records.values())))))
     if notice.cargo in (Cargo.NOTHING, Cargo.FINAL):

@@ -64,14 +64,16 @@ class BillsByValue:
             self._require("a refund", bill.refund, round(refund))
         self._require("a net bill", bill.net, bill.charge - bill.discount - bill.refund)
         self._require("an amount", bill.amount, bill.net - self._billed)
-        self._reached = max(self._reached, bill.charge)
+        # A final model that did not reach it is held too, and only the closing says what it costs.
+        most = tariff.list_price if line.takes_final else 0
+        self._reached = max(self._reached, bill.charge, min(bill.charge + bill.held, most))
         self._require("a held amount", bill.held, self._reached - bill.charge)
         self._progress, self._billed = bill.progress, bill.net
 
     def _note_model(self, line: Line, bought: Offer | None) -> None:
         last = self._line
         # A model that it was not served in this round came with the last round's evaluation.
-        evaluated = bool(last and last.takes_final and last.reply is Reply.AGGREGATED)
+        evaluated = bool(last and last.accepted and last.reply is Reply.AGGREGATED)
         if line.sent is None:
             if bought:
                 raise Breach("was served a model whose progress is not on record")

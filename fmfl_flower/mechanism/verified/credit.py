@@ -91,7 +91,9 @@ class Record(State):
     def attendance(self, rounds: int) -> float:
         due = self.present.weight + self.missed.weight + self.away.weight
         allowance = min(max(FORGIVEN_ROUNDS, FORGIVEN_SHARE * rounds), self.present.count)
-        forgiven = self.missed.weight * min(1.0, allowance / max(1, self.missed.count))
+        # A short absence at the end may be an outage. A longer one means that it has left.
+        gaps = self.missed + self.away if self.away.count <= FORGIVEN_ROUNDS else self.missed
+        forgiven = gaps.weight * min(1.0, allowance / max(1, gaps.count))
         return (self.present.weight + forgiven) / due if due else 1.0
 
 
