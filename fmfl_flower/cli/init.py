@@ -38,17 +38,24 @@ def init(
     settings = validated(anchored(given, Path.cwd()))
     corpus = load_corpus(settings.data)
     typer.echo(corpus.inventory)
-    typer.echo(assemble(settings, corpus).shares)
+    cohort = assemble(settings, corpus)
+    typer.echo(cohort.shares)
+    if quote := settings.mechanism.quote(len(cohort.members)):
+        typer.echo(printable(f"{quote} Set your own prices under [mechanism]."))
 
     # Paths are written from the file's folder, so that the project can be moved as a whole.
     def relative(path: Path) -> str:
         return os.path.relpath(path, file.parent.resolve())
 
     typed = _only(settings.model_dump(mode="json"), given)
+    typed = merged({"mechanism": settings.mechanism.prices()}, typed)
+    terms = type(settings.mechanism.build().terms).model_fields
     command = f"fmfl run {shlex.quote(str(file))}"
     heading = f"Remove the # before a setting to change it, then: fmfl run {printable(file.name)}"
     file.parent.mkdir(parents=True, exist_ok=True)
-    text = commented_toml(anchored(typed, Path.cwd(), written=relative), heading=heading)
+    text = commented_toml(
+        anchored(typed, Path.cwd(), written=relative), terms=terms, heading=heading
+    )
     file.write_text(text, encoding="utf-8")
     typer.echo(printable(f"Wrote {file}. Next: {command}"))
 

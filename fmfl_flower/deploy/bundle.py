@@ -5,6 +5,7 @@ import shutil
 import tomllib
 from pathlib import Path
 from string import Template
+from typing import Any
 
 from fmfl_flower.deploy.credentials import write_node_key
 from fmfl_flower.deploy.docker import ASSETS, env_text
@@ -21,6 +22,8 @@ from fmfl_flower.deploy.roster import Membership, Roster
 from fmfl_flower.deploy.silo_settings import OPERATOR_KEY_FILE, SETTINGS_FILE
 from fmfl_flower.ledger.keys import load_or_create_key, public_hex
 from fmfl_flower.ledger.records import Enrolment
+from fmfl_flower.settings.mechanism import MechanismSettings
+from fmfl_flower.terminal import printable
 
 DATA_HINT = "# Where the data is, if not in ./data.\n# FMFL_DATA=/srv/data\n"
 
@@ -55,11 +58,15 @@ def _fill(bundle: Path, source: Path, roster: Roster, name: str) -> None:
     signing_key = public_hex(load_or_create_key(source / OPERATOR_KEY))
     (bundle / "settings" / OPERATOR_KEY_FILE).write_text(signing_key + "\n")
 
-    model = tomllib.loads((source / RUN_SETTINGS).read_text(encoding="utf-8"))["model"]["name"]
+    run = tomllib.loads((source / RUN_SETTINGS).read_text(encoding="utf-8"))
+    model = run["model"]["name"]
     if Path(model).is_relative_to("/models"):  # not on the hub, so the silo needs a copy
         shutil.copytree(source / model[1:], bundle / model[1:])
     template = Template((ASSETS / "deploy/silo.toml").read_text(encoding="utf-8"))
-    settings = template.substitute(models=json.dumps([model], ensure_ascii=False))
+    settings = template.substitute(
+        models=json.dumps([model], ensure_ascii=False),
+        prices=printable(_prices(run.get("mechanism", {}), members=len(roster.silos))),
+    )
     (bundle / "settings" / SETTINGS_FILE).write_text(settings, encoding="utf-8")
 
     shutil.copy(ASSETS / "deploy/silo.yml", bundle / "compose.yml")
@@ -69,3 +76,10 @@ def _fill(bundle: Path, source: Path, roster: Roster, name: str) -> None:
     variables = {"COMPOSE_PROJECT_NAME": f"fmfl-{roster.id}-{name}", "FMFL_ADDRESS": roster.address}
     (bundle / ".env").write_text(env_text(variables) + DATA_HINT + GPU_HINT)
     write_context(bundle / "image")
+
+
+def _prices(table: dict[str, Any], *, members: int) -> str:
+    mechanism = MechanismSettings(**table)
+    # A mechanism of the operator's own lies at a path that only the server's container has.
+    quote = "" if mechanism.name.endswith(".py") else mechanism.quote(members)
+    return quote or "Each round has a price of its own, which the round's offer states."

@@ -6,12 +6,14 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import get_type_hints
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, JsonValue, ValidationError
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.mechanism.protocol import Mechanism
 from fmfl_flower.settings.faults import explain, nearest
+
+PRICES = ("currency", "list_price", "operator_cost")
 
 
 class MechanismSettings(Frozen):
@@ -34,6 +36,18 @@ class MechanismSettings(Frozen):
         except ValidationError as error:
             terms = get_type_hints(self.kind)["terms"]
             raise FmflError(explain(error, terms, table="mechanism")) from None
+
+    def prices(self) -> dict[str, JsonValue]:
+        """Return the terms that the members pay by, if bills follow value."""
+        mechanism = self.build()
+        terms = mechanism.terms.model_dump(mode="json")
+        return {name: terms[name] for name in PRICES if mechanism.tariff and name in terms}
+
+    def quote(self, members: int) -> str:
+        """Return what a member is told before it trains, or nothing under a price per round."""
+        mechanism = self.build()
+        tariff = mechanism.tariff
+        return f"In a run, {tariff.quote(members, mechanism.terms.currency)}." if tariff else ""
 
 
 @cache

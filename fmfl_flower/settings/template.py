@@ -14,18 +14,22 @@ from fmfl_flower.settings.model import Settings
 WIDTH = 98
 
 
-def commented_toml(chosen: Mapping[str, Any], *, heading: str) -> str:
-    """Return every setting with its description. Only those in `chosen` are not commented out."""
+def commented_toml(
+    chosen: Mapping[str, Any], *, terms: Mapping[str, FieldInfo], heading: str
+) -> str:
+    """Return every setting with its description. Only those in `chosen` are not commented out.
+
+    `terms` are the fields of the chosen mechanism.
+    """
     blocks = [_comment(heading)]
     fields = sorted(fields_of(Settings), key=lambda item: "." in item[0])
     for table, members in groupby(fields, key=lambda item: item[0].rpartition(".")[0]):
         values = chosen.get(table, {}) if table else chosen
         described = {name.rpartition(".")[2]: field for name, field in members}
+        if table == "mechanism":  # its terms are its own, and not among the fields
+            described |= {key: terms[key] for key in values if key in terms}
         blocks += [f"[{table}]"] * bool(table)
         blocks += [_setting(key, field, values) for key, field in described.items()]
-        if table == "mechanism":  # its terms are its own, and not among the fields
-            terms = {key: value for key, value in values.items() if key not in described}
-            blocks += [f"{key} = {toml_value(value)}" for key, value in terms.items()]
     return "\n\n".join(blocks) + "\n"
 
 

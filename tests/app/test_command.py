@@ -145,6 +145,7 @@ def test_init_writes_a_project_that_can_be_moved_and_run(small_options, tmp_path
 
     file = project.rename(tmp_path / "moved") / "fmfl.toml"
     assert "\n# The most rounds to run.\nrounds = 3\n" in file.read_text()
+    assert "\nlist_price = 20.0\n" in file.read_text() and "pays at most 20.00 credits" in found
     assert "west side" in finish("run", file, "--out", tmp_path / "run")
     assert "data.path" not in (tmp_path / "run/report.html").read_text()
 

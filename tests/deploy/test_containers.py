@@ -118,12 +118,12 @@ def test_honest_silos_hold_the_final_adapter_and_the_books_match_all_receipts(de
             assert agreement.purchases == purchases(deployment.lines(f"silo-{number}"))
 
 
-def test_a_silo_joins_in_mid_run_pays_to_catch_up_and_takes_its_adapter_out(deployment, bundles):
+def test_a_silo_joins_in_mid_run_pays_for_progress_and_takes_its_adapter_out(deployment, bundles):
     lines, folder = deployment.lines("joiner"), exported(deployment, bundles["joiner"])
 
     assert len(lines) < ROUNDS
     assert [line.event for line in lines[:2]] == [Event.FIRST_CONTACT, Event.SERVED]
-    assert {posting.kind for posting in lines[1].postings} == {"price", "catch-up"}
+    assert {posting.kind for posting in lines[1].postings} == {"progress"}
     assert deployment.agreement("joiner", folder).purchases == purchases(lines)
     assert final_hashes(folder) == [deployment.rounds()[-1].model_hash]
     [adapter] = folder.glob("adapters/*/adapter_model.safetensors")
@@ -157,7 +157,7 @@ def test_a_silo_checks_its_bill_with_the_bundle_alone(deployment, run, bundles):
     other = deployment.silo(bundles["joiner"], "bill", deployment.scratch / "silo-1.json")
 
     assert own.returncode == 0, own.stderr
-    assert "catch-up" in own.stdout.lower()
+    assert "Your bill follows from" in own.stdout
     assert "The extract for joiner agrees with your" in own.stdout
     assert other.returncode == 1
 

@@ -92,6 +92,7 @@ def test_a_bundle_names_its_operator_and_model_and_accepts_no_price(federation):
 
     settings = SiloSettings.read(bundle / "settings")
     assert settings.budget == 0
+    assert "pays at most 20.00 credits" in (bundle / "settings/silo.toml").read_text()
     assert settings.models == ("sentence-transformers/all-MiniLM-L6-v2",)
     assert (bundle / "settings/operator.pub").read_text().strip() == public_hex(operator_key())
     assert "FMFL_ADDRESS='fl.example.org:8443'" in (bundle / ".env").read_text()
