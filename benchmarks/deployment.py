@@ -36,7 +36,7 @@ def main() -> None:
         _prepare(federation.folder)
         try:
             operate.up(federation)
-            run = operate.run(federation, [f"rounds={OUR_ROUNDS}"], wait=900)
+            run = operate.run(federation, ["recipe=paper", f"rounds={OUR_ROUNDS}"], wait=900)
             ours, load = _mean_gap(_our_round_ends(run)), os.getloadavg()[0]
             usual = _mean_gap(_usual_round_ends(federation, load_settings(run / "settings.toml")))
         finally:

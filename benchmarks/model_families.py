@@ -22,6 +22,7 @@ from fmfl_flower.errors import FmflError, gist
 from fmfl_flower.training.backbone import AUTO_CLASSES, loading
 from fmfl_flower.training.export import export
 from fmfl_flower.training.jobs import Job
+from fmfl_flower.training.layout import LORA_A
 from fmfl_flower.training.lora import BatchedLora
 from fmfl_flower.training.rows import Rows
 from fmfl_flower.training.settings import ModelSettings, TrainSettings
@@ -167,7 +168,7 @@ def check_family(
     _assert_close("loss", ours.loss, loss.item())
     loss.backward()
     gradient = plain.gradient()
-    for part in (slice(None), slice(trainer.layout.end_of_a)):
+    for part in (slice(None), slice(trainer.layout.count(LORA_A))):
         _assert_close("gradient", trainer.gradient(adapter, shard)[part], gradient[part])
     _assert_close("update", ours.adapter, adapter - gradient)
     if task.classes:

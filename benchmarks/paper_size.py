@@ -29,7 +29,7 @@ from fmfl_flower.training.trainer import Trainer
 SILOS, STEPS, BATCH, PAPER_ROUNDS, ROWS = 50, 10, 32, 300, 50_000
 JOB = [
     *(f"silos={SILOS}", f"train.steps={STEPS}", f"train.batch_size={BATCH}", "train.optimiser=sgd"),
-    *("partition.dirichlet=0.3", "cheaters={}", "participation.forced=true"),
+    *("recipe=paper", "partition.dirichlet=0.3", "cheaters={}", "participation.forced=true"),
 ]
 
 

@@ -16,7 +16,13 @@ from fmfl_flower.app.server import load_trainer
 from fmfl_flower.settings import load_settings
 from fmfl_flower.simulation.local import run_local
 
-JOB = ["cheaters={}", "participation.forced=true", "train.steps=2", "validation.test_size=200"]
+JOB = [
+    "recipe=paper",
+    "cheaters={}",
+    "participation.forced=true",
+    "train.steps=2",
+    "validation.test_size=200",
+]
 
 
 def measure(scratch: Path, *, rounds: int) -> None:

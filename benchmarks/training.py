@@ -55,14 +55,15 @@ SMOLLM2 = {
     "vocab_size": 49152,
     "tie_word_embeddings": True,
 }
-PAPER = TrainSettings(optimiser="sgd", batch_size=32)
+USUAL = TrainSettings(steps=10)
+PAPER = TrainSettings(steps=10, optimiser="sgd", batch_size=32)
 CASES = {
     "paper": Case("image-classification", "vit", 50, PAPER, size=32, resolution=224),
     "silo": Case("image-classification", "vit", 1, PAPER, size=32, resolution=224),
-    "demo": Case("image-classification", "dinov2", 8, TrainSettings(), 8, DINOV2_SMALL, 28),
-    "photos": Case("image-classification", "dinov2", 8, TrainSettings(), 112, DINOV2_SMALL, 112),
-    "text": Case("text-classification", "bert", 8, TrainSettings(), size=12, shape=MINILM),
-    "chat": Case("instruction-tuning", "llama", 8, TrainSettings(), size=48, shape=SMOLLM2),
+    "demo": Case("image-classification", "dinov2", 8, USUAL, 8, DINOV2_SMALL, 28),
+    "photos": Case("image-classification", "dinov2", 8, USUAL, 112, DINOV2_SMALL, 112),
+    "text": Case("text-classification", "bert", 8, USUAL, size=12, shape=MINILM),
+    "chat": Case("instruction-tuning", "llama", 8, USUAL, size=48, shape=SMOLLM2),
 }
 
 

@@ -55,7 +55,9 @@ def main() -> None:
         rows = rows.select(np.random.default_rng(0).permutation(len(rows))[: options.rows])
     model = ModelSettings(name=options.model, resolution=options.resolution)
     for aggregation, rate in product(options.aggregation, options.rate):
-        trainer = Trainer(model, TrainSettings(aggregation=aggregation, rate=rate), corpus.task)
+        trainer = Trainer(
+            model, TrainSettings(steps=10, aggregation=aggregation, rate=rate), corpus.task
+        )
         for seed in options.seeds:
             score = federate(
                 trainer, rows, held_out=options.held_out, rounds=options.rounds, seed=seed

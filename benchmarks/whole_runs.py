@@ -38,7 +38,7 @@ class Watch(RoundClock):
 
 
 def ours(out: Path, *, rounds: int, engine: str) -> tuple[Watch, float]:
-    options = [f"--set={setting}" for setting in (*JOB, f"rounds={rounds}")]
+    options = [f"--set={setting}" for setting in (*JOB, "recipe=paper", f"rounds={rounds}")]
     command = [*FMFL, "run", *options, f"--out={out}", f"--engine={engine}"]
     watch, lines = Watch(), []
     with subprocess.Popen(

@@ -1,17 +1,27 @@
 """A silo's answer to a train message."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.app import Message, MetricRecord, RecordDict
 
-from fmfl_flower.app import scaffold
-from fmfl_flower.app.wire import CONTROL, PLAN, RATE_SCALE, ROUND, Plan, pack, unpack
-from fmfl_flower.training.jobs import Job, Score, Trained
+from fmfl_flower.app.alone import WHITENING_ROWS, train_alone
+from fmfl_flower.app.wire import (
+    ALONE,
+    CORRECTION,
+    PLAN,
+    RATE_SCALE,
+    ROUND,
+    WHITENING,
+    Plan,
+    pack,
+    unpack,
+)
+from fmfl_flower.training.jobs import Job, Worker
+from fmfl_flower.training.whitening import Whitening
 
 if TYPE_CHECKING:
     from fmfl_flower.training.corpus import Rows
@@ -21,14 +31,6 @@ HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 48
 
 
-class Worker(Protocol):
-    """The part of a `Trainer` that a round needs."""
-
-    def train(self, jobs: Sequence[Job]) -> list[Trained]: ...
-
-    def score(self, pairs: Sequence[Any]) -> list[Score]: ...
-
-
 @dataclass(frozen=True)
 class Site:
     """One silo's data, decoded once. It judges the federation's model by `held_out`."""
@@ -36,6 +38,7 @@ class Site:
     name: str
     training: Any
     held_out: Any
+    sample: Any  # some of `training`, on which a model of its own is whitened
 
 
 def training_size(rows: int) -> int:
@@ -48,7 +51,9 @@ def prepare_site(name: str, rows: "Rows", trainer: "Trainer", *, seed: int) -> S
     kept, held = (np.sort(part) for part in np.split(order, [training_size(len(rows))]))
     training = trainer.prepare(rows.select(kept))
     # With under ten rows there is none to spare.
-    return Site(name, training, trainer.prepare(rows.select(held)) if len(held) else training)
+    held_out = trainer.prepare(rows.select(held)) if len(held) else training
+    sample = trainer.prepare(rows.select(order[: min(len(kept), WHITENING_ROWS)]))
+    return Site(name, training, held_out, sample)
 
 
 @lru_cache(maxsize=1)
@@ -63,9 +68,7 @@ def plan_of(message: Message) -> Plan:
     return _parse_plan(str(message.content.config_records["config"][PLAN]))
 
 
-def train(
-    message: Message, context: Context, *, site: Site, worker: Worker, forecasts: bool = True
-) -> Message:
+def train(message: Message, *, site: Site, worker: Worker, forecasts: bool = True) -> Message:
     """Train the adapter in `message` on the silo's data, and reply with the result.
 
     `forecasts` is for a silo under the participation rule, which needs the held-out loss of each
@@ -74,7 +77,6 @@ def train(
     plan, records = plan_of(message), message.content.array_records
     config: Any = message.content.config_records["config"]
     received = unpack(records["arrays"])
-    control = unpack(records[CONTROL]) if CONTROL in records else None
     metrics = MetricRecord({"num-examples": len(site.training)})
 
     if forecasts or plan.claims:
@@ -87,7 +89,8 @@ def train(
         rate_scale=config[RATE_SCALE],
         flip_labels=config.get("fmfl-flip-labels", False),
         proximal=plan.proximal,
-        correction=None if control is None else scaffold.correction(control, context.state),
+        correction=unpack(records[CORRECTION]) if CORRECTION in records else None,
+        whitening=Whitening.from_text(config[WHITENING]) if WHITENING in config else None,
     )
     [trained] = worker.train([job])
 
@@ -100,12 +103,31 @@ def train(
             metrics["accuracy"] = after.accuracy
     if plan.scaffold:
         metrics["steps"] = trained.steps
-    if control is not None:
-        rate = scaffold.round_rate(plan, job.rate_scale)
-        change = scaffold.change(control, received, trained.adapter, steps=trained.steps, rate=rate)
-        scaffold.remember(change, context.state)
     content = RecordDict({"arrays": pack(trained.adapter), "metrics": metrics})
     return Message(content, reply_to=message)
+
+
+def rounds_alone(message: Message) -> float | None:
+    """Return how many rounds' work the message asks a silo to do alone, if it does."""
+    config: Any = message.content.config_records.get("config", {})
+    return config.get(ALONE)
+
+
+def answer_alone(message: Message, *, site: Site, worker: Worker) -> Message:
+    """Reply with the model that the silo trains by itself from the adapter in `message`."""
+    plan, rounds = plan_of(message), rounds_alone(message)
+    assert rounds is not None
+    adapter = train_alone(
+        unpack(message.content.array_records["arrays"]),
+        site.training,
+        sample=site.sample,
+        worker=worker,
+        settings=plan.train,
+        rounds=rounds,
+        seed=seed_from(plan.seed, site.name, "alone"),
+    )
+    metrics = MetricRecord({"num-examples": len(site.training)})
+    return Message(RecordDict({"arrays": pack(adapter), "metrics": metrics}), reply_to=message)
 
 
 def seed_from(*parts: object) -> int:

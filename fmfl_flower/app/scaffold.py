@@ -1,42 +1,35 @@
 """SCAFFOLD's control variates (Karimireddy et al., 2020; option II).
 
     a silo's step    y ← y − η (g − c_i + c)
-    after K steps    Δc_i = (x − y) / (K η) − c,   c_i ← c_i + Δc_i
-    the server       c ← c + Σ Δc_i / N
+    after K steps    c_i ← c_i − c + (x − y) / (K η)
+    the server       c = Σ c_i / N
 
-Δc_i follows from the update, so the server works it out and the reply stays one array. Round 1
-and audits start from the first checkpoint, carry no c, and leave the variates as they are.
+In the paper each silo keeps its own c_i. Here the server keeps them all, since each follows from
+an update, and sends a silo c − c_i. So a reply that is dropped, or a silo that restarts, cannot
+put the two out of step. Round 1 and audits start from the first checkpoint and carry no variates.
 """
 
+from typing import Any
+
 import numpy as np
-from flwr.app import RecordDict
 
-from fmfl_flower.app.wire import Plan, pack, unpack
-from fmfl_flower.mechanism.evidence import Vector
-
-OWN = "scaffold"
+from fmfl_flower.training.jobs import Vector
 
 
-def correction(control: Vector, state: RecordDict) -> Vector:
-    """Return c − c_i, which a silo adds to each gradient."""
-    return control - _own(state)
+class ControlVariates:
+    def __init__(self) -> None:
+        self.state: dict[str, Vector] = {}
+        """Each silo's c_i, by name. It is zero for a silo that is not listed."""
+        self._sent: dict[str, Vector] = {}
 
+    def corrections(self, silos: list[str], *, population: int, size: int) -> dict[str, Vector]:
+        """Return c − c_i for each silo of a round."""
+        zero = np.zeros(size, np.float32)
+        control: Any = sum((self.state[name] for name in sorted(self.state)), zero) / population
+        self._sent = {name: control - self.state.get(name, zero) for name in silos}
+        return self._sent
 
-def change(control: Vector, sent: Vector, returned: Vector, *, steps: float, rate: float) -> Vector:
-    """Return Δc_i. A silo that took no step has learnt nothing about its gradient."""
-    if not steps >= 1:
-        return np.zeros_like(control)
-    return (sent - returned) / np.float32(steps * rate) - control
-
-
-def remember(change: Vector, state: RecordDict) -> None:
-    state[OWN] = pack(_own(state) + change)
-
-
-def round_rate(plan: Plan, rate_scale: float) -> float:
-    assert plan.train.rate is not None, "a plan holds resolved settings"
-    return plan.train.rate * rate_scale
-
-
-def _own(state: RecordDict) -> Vector | float:
-    return unpack(state.array_records[OWN]) if OWN in state else 0.0
+    def learn(self, silo: str, update: Vector, *, steps: float, rate: float) -> None:
+        """A silo that took no step has learnt nothing about its gradient."""
+        if silo in self._sent and steps >= 1:
+            self.state[silo] = -update / np.float32(steps * rate) - self._sent[silo]

@@ -1,14 +1,19 @@
 """The server's own data at work: validation data judges updates, test data reports on the model."""
 
 import math
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
+import numpy as np
 from flwr.app import ArrayRecord
 
 from fmfl_flower import Validation
+from fmfl_flower.app import metrics
+from fmfl_flower.app.recipe import with_work
 from fmfl_flower.app.wire import unpack
 from fmfl_flower.mechanism.evidence import Vector
 from fmfl_flower.settings import Settings
+from fmfl_flower.training.jobs import Score, steps_a_round
 from fmfl_flower.training.task import TaskSpec
 
 if TYPE_CHECKING:
@@ -22,13 +27,15 @@ POINTS_ON_THE_CURVE = 12
 EXAMPLES_PER_VALIDATION_ROW = 64
 FEWEST_VALIDATION_ROWS = 128
 MOST_VALIDATION_ROWS = 1024
+PASSES_KEPT = 6
 
 
 def examples_a_round(settings: Settings, *, silos: int, rows: float) -> float:
     """Return how many examples a round trains on, if `silos` hold `rows` between them."""
-    train = settings.train
-    everyone = train.epochs * rows if train.epochs else silos * train.steps * train.batch_size
-    return settings.sampled * everyone
+    train = with_work(settings).train
+    if train.epochs:
+        return settings.sampled * train.epochs * rows
+    return settings.sampled * silos * steps_a_round(rows / max(1, silos), train) * train.batch_size
 
 
 def validation_size(settings: Settings, task: TaskSpec, *, examples: float) -> int:
@@ -46,34 +53,44 @@ def rounds_between_tests(settings: Settings, *, rows: int, examples: float) -> i
     return settings.validation.test_every or math.ceil(max(wanted, cost / MOST_TEST_SHARE))
 
 
-def validation_on(rows: "Rows", trainer: "Trainer") -> Validation:
-    shard = trainer.prepare(rows)
+class Scorer:
+    """Scores adapters on one set of rows. A pass that was made lately is not made again."""
 
-    def gradient(model: ArrayRecord) -> Vector:
-        return trainer.gradient(unpack(model), shard)
-
-    if shard.labels is None:
-        return Validation(
-            loss=lambda model: trainer.score([(unpack(model), shard)])[0].loss, gradient=gradient
-        )
-    return Validation(
-        predict=lambda model: trainer.logits(unpack(model), shard),
-        labels=shard.labels,
-        gradient=gradient,
-    )
-
-
-class Tester:
-    """Scores the model on the test data every few rounds, and always after the last."""
-
-    def __init__(self, rows: "Rows", trainer: "Trainer", *, every: int) -> None:
+    def __init__(self, rows: "Rows", trainer: "Trainer") -> None:
+        self.rows, self.shard = rows, trainer.prepare(rows)
         self._trainer = trainer
-        self._shard = trainer.prepare(rows)
-        self._every = every
+        self._logits = lru_cache(PASSES_KEPT)(lambda key: trainer.logits(_vector(key), self.shard))
+        self._score = lru_cache(PASSES_KEPT)(
+            lambda key: trainer.score([(_vector(key), self.shard)])[0]
+        )
 
-    def __call__(self, model: ArrayRecord, round_number: int, last: bool) -> dict[str, float]:
-        if not last and (round_number - 1) % self._every:
-            return {}
-        [score] = self._trainer.score([(unpack(model), self._shard)])
-        accuracy = {} if score.accuracy is None else {"accuracy": score.accuracy}
-        return {"loss": score.loss, **accuracy}
+    def logits(self, adapter: Vector) -> metrics.Logits:
+        return self._logits(adapter.tobytes())
+
+    def score(self, adapter: Vector) -> Score:
+        return self._score(adapter.tobytes())
+
+    def loss(self, adapter: Vector) -> float:
+        return self.figures(adapter)["loss"]
+
+    def figures(self, adapter: Vector) -> dict[str, float]:
+        """Return the loss, and a classifier's accuracy."""
+        if self.shard.labels is None:
+            return {"loss": self.score(adapter).loss}
+        return metrics.loss_and_accuracy(self.logits(adapter), self.shard.labels)
+
+    def as_validation(self) -> Validation:
+        def gradient(model: ArrayRecord) -> Vector:
+            return self._trainer.gradient(unpack(model), self.shard)
+
+        if self.shard.labels is None:
+            return Validation(loss=lambda model: self.loss(unpack(model)), gradient=gradient)
+        return Validation(
+            predict=lambda model: self.logits(unpack(model)),
+            labels=self.shard.labels,
+            gradient=gradient,
+        )
+
+
+def _vector(stored: bytes) -> Vector:
+    return np.frombuffer(stored, np.float32)

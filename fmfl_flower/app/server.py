@@ -1,25 +1,36 @@
 """One run from the server's side: it builds the strategy, runs it, and fills the run's folder."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+import xxhash
 from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
 from fmfl_flower import IncentiveStrategy
+from fmfl_flower.app import convergence, earlier
 from fmfl_flower.app.aggregator import Aggregator, Names
-from fmfl_flower.app.folder import SETTINGS, Stash
-from fmfl_flower.app.scoring import Tester, examples_a_round, rounds_between_tests, validation_on
+from fmfl_flower.app.comparison import Comparison
+from fmfl_flower.app.folder import SETTINGS
+from fmfl_flower.app.progress import Progress
+from fmfl_flower.app.recipe import with_recipe
+from fmfl_flower.app.resuming import require_same_inputs
+from fmfl_flower.app.scoring import Scorer, examples_a_round, rounds_between_tests
+from fmfl_flower.app.stash import Stash
+from fmfl_flower.app.tracking import require_tracker, tracking
 from fmfl_flower.app.wire import Plan, pack, unpack
 from fmfl_flower.ledger.files import replace_file
+from fmfl_flower.ledger.outcome import Outcome
 from fmfl_flower.ledger.records import Enrolment, Round
 from fmfl_flower.ledger.summary import Summary
 from fmfl_flower.mechanism.evidence import Vector
 from fmfl_flower.reputation import lasting_reputation
 from fmfl_flower.settings import Settings, to_toml
+from fmfl_flower.training.saving import library_versions
 from fmfl_flower.training.task import TaskSpec
 
 if TYPE_CHECKING:
@@ -28,14 +39,11 @@ if TYPE_CHECKING:
 
 # What a resumed run may change. The mechanism's terms have a place of their own in the ledger.
 OFF_THE_RECORD: Any = {
-    "rounds": True,
-    "silos": True,
-    "mechanism": True,
-    "reputation": True,
-    "train": {"device", "compile"},
+    **dict.fromkeys(("rounds", "silos", "mechanism", "reputation"), True),
+    **dict.fromkeys(("patience", "track", "compare"), True),
+    "train": {"device", "compile", "fast_path"},
 }
-CONTROL_PART = "control"
-SILO_PART = "silo/"
+SILOS = "silo"
 
 
 class SiloMemory(Protocol):
@@ -46,88 +54,175 @@ class SiloMemory(Protocol):
     def restore(self, states: Mapping[str, bytes]) -> None: ...
 
 
+@dataclass(frozen=True, kw_only=True)
+class ServerData:
+    task: TaskSpec
+    validation: "Rows"
+    test: "Rows | None"  # without it, the model is reported on the validation data
+    digests: Mapping[str, str]  # of each part of the data, by its name in a message
+    notes: Sequence[str] = ()  # what a reader of the scores should know about these rows
+    files: Mapping[str, str] = field(default_factory=dict)  # texts for the run's folder, by name
+    pooled: "Rows | None" = None  # all the silos' rows, which only a simulation has
+
+
 def load_trainer(settings: Settings, task: TaskSpec) -> "Trainer":
     from fmfl_flower.training.trainer import Trainer
 
-    return Trainer(settings.model, settings.train, task, rounds=settings.rounds)
+    require_tracker(settings.track)
+    model, train = earlier.model_settings(settings, task), with_recipe(settings, task).train
+    return Trainer(model, train, task, rounds=settings.rounds)
 
 
-def serve(
-    grid: Grid,
-    settings: Settings,
-    out: Path,
-    *,
-    trainer: "Trainer",
-    task: TaskSpec,
-    validation: "Rows",
-    names: Names,
-    enrolments: Mapping[str, Enrolment],
-    test: "Rows | None" = None,
-    timeout: float = 3600,
-    artefacts: bool = True,
-    on_round: Callable[[Round], None] | None = None,
-    silo_memory: SiloMemory | None = None,
-    files: Mapping[str, str] | None = None,
-    **options: Any,
-) -> Summary:
-    """Run the federation on `grid`, and write its books, adapter and report to `out`.
+@dataclass(kw_only=True)
+class Server:
+    """Without `artefacts` it writes only the books and the settings, and compares no models."""
 
-    Without `test`, the model is reported on the validation data. `files` are further texts for
-    the folder, by name. `options` go to `IncentiveStrategy`: resume, seed, standing_orders.
-    """
-    settings = _resolved(settings, trainer)
-    mechanism = settings.mechanism.build()
-    inner = Aggregator(
-        plan_for(settings, task),
-        trainer.aggregate,
-        names,
-        sampled=settings.sampled,
-        rate_decay=settings.rate_decay,
-    )
-    tester = _tester(settings, validation if test is None else test, trainer, enrolments)
-    stash = Stash(out)
-    recorded = settings.model_dump(mode="json", exclude=OFF_THE_RECORD)
-    if settings.data.silos:
-        del recorded["data"]["path"]  # the demo's, and unused
-    recorded["task"] = task.model_dump(mode="json")
+    grid: Grid
+    settings: Settings
+    out: Path
+    trainer: "Trainer"
+    data: ServerData
+    names: Names
+    enrolments: Mapping[str, Enrolment]
+    resume: bool
+    # Times the audits. None keeps that secret, as a deployment must.
+    seed: int | None
+    standing_orders: bool = True
+    timeout: float = 3600
+    artefacts: bool = True
+    on_note: Callable[[str], None] = lambda note: None
+    on_round: Callable[[Round], None] | None = None
+    silo_memory: SiloMemory | None = None
 
-    def before_commit(model: ArrayRecord, round_number: int, last: bool) -> dict[str, float]:
-        parts = _lasting_state(inner, silo_memory)
-        if artefacts:
-            stash.save(round_number, parts)
-        return tester(model, round_number, last)
+    def __post_init__(self) -> None:
+        data, trainer = self.data, self.trainer
+        self.settings = settings = _resolved(with_recipe(self.settings, data.task), trainer)
+        self._plan = plan_for(settings, data.task)
+        self._validation = Scorer(data.validation, trainer)
+        self._test = self._validation if data.test is None else Scorer(data.test, trainer)
+        self._untuned = trainer.initial_adapter(settings.seed)
+        self._earlier, self._notes = None, list(data.notes)
+        if settings.start_from:
+            self._earlier, notes = earlier.earlier_adapter(Path(settings.start_from), trainer)
+            self._notes += notes
+        self._aggregator = Aggregator(
+            settings,
+            self._plan,
+            trainer,
+            self.names,
+            validation=self._validation,
+            untuned=self._untuned,
+            earlier=self._earlier,
+        )
+        self._stash = Stash(self.out)
+        self._strategy = IncentiveStrategy(
+            self._aggregator,
+            validation=self._validation.as_validation(),
+            mechanism=settings.mechanism.build(),
+            out=self.out,
+            names=self.names,
+            enrolments=self.enrolments,
+            resume=self.resume,
+            seed=self.seed,
+            standing_orders=self.standing_orders,
+            settings=self._record(),
+            keep_best=settings.keep == "best",
+            stop=lambda: convergence.reason_to_stop(self._losses, settings),
+            test=self._before_commit,
+            on_round=self._after_commit,
+            outcome=self._outcome if self.artefacts else None,
+        )
+        self._federation = self._strategy.federation
 
-    def after_commit(entry: Round) -> None:
-        stash.keep_only(entry.round)
-        if on_round:
-            on_round(entry)
+    def run(self) -> Summary:
+        """Run the federation on the grid, and write its books, adapter and report."""
+        settings, federation = self.settings, self._federation
+        require_same_inputs(self._inputs(), self.out)
+        with federation.ledger, lasting_reputation(settings.reputation, federation.mechanism):
+            # Beginning refuses a resume with other settings, so nothing is written before it.
+            federation.planned_rounds = settings.rounds
+            federation.begin({"adapter": self._untuned})
+            for name, text in {SETTINGS: to_toml(_shareable(settings)), **self.data.files}.items():
+                replace_file(self.out / name, text)
+            if completed := federation.memory.completed:
+                self._restore(completed)
+            self._progress = Progress(settings.rounds)
+            with tracking(settings.track, self.out) as self._log:
+                start = pack(self._untuned)
+                result = self._strategy.start(self.grid, start, settings.rounds, self.timeout)
+        if self.artefacts:
+            _write_artefacts(self.out, self.trainer, unpack(result.arrays))
+        return federation.ledger.summary()
 
-    strategy = IncentiveStrategy(
-        inner,
-        validation=validation_on(validation, trainer),
-        mechanism=mechanism,
-        out=out,
-        names=names,
-        enrolments=enrolments,
-        test=before_commit,
-        on_round=after_commit,
-        settings=recorded,
-        **options,
-    )
-    start = pack(trainer.initial_adapter(settings.seed))
-    federation = strategy.federation
-    with federation.ledger, lasting_reputation(settings.reputation, mechanism):
-        # Beginning refuses a resume with other settings, so nothing is written before it.
-        federation.planned_rounds = settings.rounds
-        federation.begin({"adapter": unpack(start)})
-        for name, text in {SETTINGS: to_toml(_shareable(settings)), **(files or {})}.items():
-            replace_file(out / name, text)
-        if completed := federation.memory.completed:
-            _restore(stash.load(completed), inner, silo_memory)
-        final = strategy.start(grid, start, settings.rounds, timeout).arrays
-    if artefacts:
-        _write_artefacts(out, trainer, unpack(final))
-    return federation.ledger.summary()
+    @property
+    def _losses(self) -> Sequence[float]:
+        """After a warm start, training sets out from round 1's model."""
+        return self._federation.losses[self._earlier is not None :]
+
+    def _inputs(self) -> dict[str, str]:
+        if self._earlier is None:
+            return dict(self.data.digests)
+        return {**self.data.digests, "start_from": xxhash.xxh128_hexdigest(self._earlier.data)}
+
+    def _record(self) -> dict[str, Any]:
+        record = self.settings.model_dump(mode="json", exclude=OFF_THE_RECORD)
+        if self.settings.data.silos:
+            del record["data"]["path"]  # the demo's, and unused
+        task = self.data.task.model_dump(mode="json")
+        return record | {"task": task, "inputs": self._inputs(), "libraries": library_versions()}
+
+    def _before_commit(self, model: ArrayRecord, round_number: int, last: bool) -> dict[str, float]:
+        """Save the round's state, and return its test scores if they are due."""
+        memories = self.silo_memory.save() if self.silo_memory else {}
+        if self.artefacts:
+            silos = {name: np.frombuffer(memory, np.uint8) for name, memory in memories.items()}
+            self._stash.save(round_number, {**self._aggregator.state(), SILOS: silos})
+        due = last or (round_number - 1) % self._rounds_between_tests() == 0
+        return self._test.figures(unpack(model)) if due else {}
+
+    def _after_commit(self, entry: Round) -> None:
+        self._stash.keep_only(entry.round)
+        validation = self._validation.figures(self._federation.model["adapter"])
+        self.on_note(self._progress.line(entry, validation))
+        for rows, figures in (("validation", validation), ("test", entry.metrics)):
+            self._log({f"{rows}/{name}": value for name, value in figures.items()}, entry.round)
+        if self.on_round:
+            self.on_round(entry)
+
+    def _restore(self, round_number: int) -> None:
+        state = self._stash.load(round_number)
+        self._aggregator.restore(state)
+        if self.silo_memory:
+            self.silo_memory.restore({name: part.tobytes() for name, part in state[SILOS].items()})
+
+    def _rounds_between_tests(self) -> int:
+        rows, silos = len(self._test.shard), self.enrolments.values()
+        held = sum(silo.size or rows for silo in silos)
+        examples = examples_a_round(self.settings, silos=len(silos), rows=held)
+        return rounds_between_tests(self.settings, rows=rows, examples=examples)
+
+    def _outcome(self) -> Outcome:
+        federation, wanted = self._federation, self.settings.compare
+        halvings = self._aggregator.halvings
+        comparison = Comparison(self._test, self.trainer, self._plan, untuned=self._untuned)
+        comparison.add_final(federation.final_model["adapter"])
+        if self._earlier is not None:
+            comparison.add_earlier(self._earlier)
+        if wanted.alone:
+            self.on_note("Each silo now trains a model alone, to show what it gained.")
+            # A real silo that has stopped answering would hold the run up until the timeout.
+            silos = {
+                node: name
+                for node, name in self.names(self.grid).items()
+                if (account := federation.accounts.get(name))
+                and (self.silo_memory or not account.silent)
+            }
+            comparison.add_alone(self.grid, silos, federation, timeout=self.timeout)
+        if wanted.pooled and self.data.pooled is not None:
+            self.on_note("One model now trains on all the silos' data.")
+            comparison.add_pooled(self.data.pooled, federation)
+        notes = [*convergence.remarks(self._losses, halvings=halvings), *self._notes]
+        return comparison.outcome(round_number=federation.final_round, notes=notes)
 
 
 def plan_for(settings: Settings, task: TaskSpec) -> Plan:
@@ -150,31 +245,10 @@ def _resolved(settings: Settings, trainer: "Trainer") -> Settings:
     return settings.model_copy(update={"model": trainer.model_settings, "train": train})
 
 
-def _tester(
-    settings: Settings, rows: "Rows", trainer: "Trainer", enrolments: Mapping[str, Enrolment]
-) -> Tester:
-    held = sum(enrolment.size or len(rows) for enrolment in enrolments.values())
-    examples = examples_a_round(settings, silos=len(enrolments), rows=held)
-    every = rounds_between_tests(settings, rows=len(rows), examples=examples)
-    return Tester(rows, trainer, every=every)
-
-
 def _shareable(settings: Settings) -> Settings:
     """A run's folder gets handed to others, and an RPC address may hold a token."""
     reputation = settings.reputation.model_copy(update={"rpc": None})
     return settings.model_copy(update={"reputation": reputation})
-
-
-def _lasting_state(inner: Aggregator, silos: SiloMemory | None) -> dict[str, bytes]:
-    parts = {SILO_PART + name: state for name, state in silos.save().items()} if silos else {}
-    return parts if inner.control is None else parts | {CONTROL_PART: inner.control.tobytes()}
-
-
-def _restore(parts: dict[str, bytes], inner: Aggregator, silos: SiloMemory | None) -> None:
-    if CONTROL_PART in parts:
-        inner.control = np.frombuffer(parts.pop(CONTROL_PART), dtype=np.float32)
-    if silos:
-        silos.restore({name.removeprefix(SILO_PART): state for name, state in parts.items()})
 
 
 def _write_artefacts(out: Path, trainer: "Trainer", adapter: Vector) -> None:

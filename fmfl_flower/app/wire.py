@@ -13,13 +13,16 @@ from fmfl_flower.training.task import TaskSpec
 PLAN = "fmfl-plan"
 ROUND = "server-round"
 RATE_SCALE = "rate-scale"
-CONTROL = "control"
+CORRECTION = "correction"
+WHITENING = "whitening"
+# In place of a round's work: train a model on your own data only, for this many rounds' steps.
+ALONE = "rounds-alone"
 
 
 class Plan(Frozen):
     """The server's resolved choices, so that every silo builds and trains the same model."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     task: TaskSpec
     model: ModelSettings
     train: TrainSettings

@@ -47,7 +47,7 @@ def run(
     """Simulate a federation: screen, train, price, and write the books and the adapter."""
     from rich.console import Console
 
-    from fmfl_flower.app.display import describe, print_summary
+    from fmfl_flower.app.display import print_summary
     from fmfl_flower.app.folder import SETTINGS, choose_folder
     from fmfl_flower.settings import load_settings
 
@@ -67,13 +67,7 @@ def run(
 
                 summary = run_on_flower(settings, folder, resume=resume, on_note=note)
             else:
-                summary = run_local(
-                    settings,
-                    folder,
-                    resume=resume,
-                    on_note=note,
-                    on_round=lambda r: note(f"Round {r.round}/{settings.rounds}: {describe(r)}"),
-                )
+                summary = run_local(settings, folder, resume=resume, on_note=note)
     except KeyboardInterrupt:
         hint = (
             f" To go on: fmfl run --resume --out {folder}" if (folder / SETTINGS).exists() else ""

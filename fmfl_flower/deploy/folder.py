@@ -10,6 +10,7 @@ from pathlib import Path
 import tomli_w
 from filelock import FileLock
 
+from fmfl_flower.app import earlier
 from fmfl_flower.deploy.credentials import Address, write_certificates
 from fmfl_flower.deploy.docker import ASSETS, container_user, env_text, hand_over
 from fmfl_flower.deploy.roster import Roster
@@ -18,6 +19,7 @@ from fmfl_flower.ledger.files import replace_file
 from fmfl_flower.ledger.keys import operator_key, operator_key_path
 from fmfl_flower.settings import Settings
 from fmfl_flower.training.corpus import load_corpus
+from fmfl_flower.training.saving import CARD, find_adapter
 from fmfl_flower.training.task import DEFAULT_MODELS
 
 ROSTER = "settings/roster.json"
@@ -71,7 +73,17 @@ def create_federation(
         tree["data"] = settings.validation_data.model_dump(
             include={"task", "input_column", "target_column"}, exclude_none=True
         )
-        tree["model"].setdefault("name", DEFAULT_MODELS[task.kind])
+        model = earlier.model_settings(settings, task).name or DEFAULT_MODELS[task.kind]
+        if Path(model, "adapter", CARD).is_file():
+            raise FmflError(
+                f"model.name is the export of an earlier run, {model}, and every silo's bundle "
+                "would get a free copy. Name it in start_from instead."
+            )
+        tree["model"]["name"] = model
+        if settings.start_from:
+            # No bundle gets anything from this mount.
+            adapter = find_adapter(Path(settings.start_from))[0].resolve()
+            tree["start_from"] = _adopt(str(adapter), draft / "data")
         for table, key, mount in (
             ("validation", "path", "data"),
             ("model", "name", "models"),

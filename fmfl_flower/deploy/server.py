@@ -7,9 +7,9 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fmfl_flower.app.display import describe
+from fmfl_flower.app.resuming import as_recorded
 from fmfl_flower.app.scoring import examples_a_round, validation_size
-from fmfl_flower.app.server import load_trainer, serve
+from fmfl_flower.app.server import Server, ServerData, load_trainer
 from fmfl_flower.deploy.grid import PromptGrid, await_silos
 from fmfl_flower.deploy.link import ROSTER
 from fmfl_flower.deploy.roster import Roster
@@ -28,7 +28,8 @@ def main(flower_grid: Grid, context: Context) -> None:
     logging.getLogger("flwr").setLevel(logging.WARNING)
     config: Any = context.run_config
     grid: Any = PromptGrid(flower_grid)
-    settings, out = settings_from_run_config(config), Path(config["out"])
+    out = Path(config["out"])
+    settings = as_recorded(settings_from_run_config(config), out)
     standings = standings_before(out)
     enrolments = enrol(Roster.read(ROSTER), standings) | on_record(out)
 
@@ -51,20 +52,25 @@ def main(flower_grid: Grid, context: Context) -> None:
     members = Roster.read(ROSTER).silos
     print(f"Waiting for {', '.join(members)}", flush=True)
     await_silos(grid, members, patience=config["wait"])
-    serve(
-        grid,
-        settings,
-        out,
-        trainer=trainer,
+    data = ServerData(
         task=task,
         validation=drawn.validation,
         test=drawn.test,
+        digests={"the validation data": corpus.digest},
+        notes=drawn.notes,
         files=drawn.files,
+    )
+    Server(
+        grid=grid,
+        settings=settings,
+        out=out,
+        trainer=trainer,
+        data=data,
         names=names,
         enrolments=enrolments,
-        timeout=config["timeout"],
-        on_round=lambda r: print(f"Round {r.round}/{settings.rounds}: {describe(r)}", flush=True),
         resume=config["resume"],
         seed=None,
         standing_orders=False,
-    )
+        timeout=config["timeout"],
+        on_note=lambda note: print(printable(note), flush=True),
+    ).run()

@@ -26,6 +26,7 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.federation.notices import EFFORT_KEY
 from fmfl_flower.ledger.files import replace_file
 from fmfl_flower.strategy.mod import notice_in, participation_mod
+from fmfl_flower.training.jobs import steps_a_round
 
 log = logging.getLogger("fmfl.trainer")
 
@@ -78,7 +79,8 @@ class SiloTrainer:
                 folder=folders.state, operator_key=operator_key, **settings.participation
             ),
         ]
-        app = ClientApp(mods=mods)
+        # Training alone is no round: nothing is bought with it, and nothing offered.
+        app = ClientApp(mods=mods if client.rounds_alone(message) is None else [])
         app.train()(partial(self._train, settings, notice.run))
         return app(message, self._context[1])
 
@@ -88,18 +90,16 @@ class SiloTrainer:
             raise Refusal(f"the model {plan.model.name!r} is not one that the silo allows")
         site = _site(run, plan, own.data, self._folders.data, own.device)
         config: Any = message.content.config_records["config"]
-        train = plan.train
-        usual = (
-            train.epochs * len(site.training) if train.epochs else train.steps * train.batch_size
-        )
-        asked = usual * config.get(EFFORT_KEY, 1.0)
+        train, alone = plan.train, client.rounds_alone(message)
+        usual = steps_a_round(len(site.training), train) * min(len(site.training), train.batch_size)
+        asked = usual * (config.get(EFFORT_KEY, 1.0) if alone is None else alone)
         if not (0 <= asked <= own.max_examples and train.batch_size <= own.max_examples):
             raise Refusal("the round is more work than the silo allows")
         replace_file(self._folders.plan_file(run), plan.model_dump_json())
         worker = client.planned_trainer(plan, device=own.device)
-        return client.train(
-            message, context, site=site, worker=worker, forecasts=own.value is not None
-        )
+        if alone is not None:
+            return client.answer_alone(message, site=site, worker=worker)
+        return client.train(message, site=site, worker=worker, forecasts=own.value is not None)
 
 
 @lru_cache(maxsize=1)

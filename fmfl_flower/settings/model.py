@@ -47,6 +47,37 @@ class ValidationSettings(Frozen):
     )
 
 
+class ServerSettings(Frozen):
+    optimiser: Literal["mean", "momentum", "adam"] | None = Field(
+        default=None,
+        description="How the server applies the silos' mean update: as it is, with Nesterov "
+        "momentum, or by FedAdam. By default `momentum`; `mean` under the papers' recipe and "
+        "under SCAFFOLD.",
+    )
+    rate: float | None = Field(
+        default=None,
+        gt=0,
+        le=100,
+        description="The server's learning rate. By default 1, and 0.01 for `adam`.",
+    )
+    momentum: float = Field(
+        default=0.7, ge=0, lt=1, description="The factor of `momentum`, and β₁ of `adam`."
+    )
+
+
+class CompareSettings(Frozen):
+    alone: bool | None = Field(
+        default=None,
+        description="After the last round, each silo trains a model on its own data only, to "
+        "show what it gained. This about doubles a run's time. It is on by default, except "
+        "under the papers' recipe.",
+    )
+    pooled: bool = Field(
+        default=False,
+        description="A simulation also trains one model on all the silos' data together.",
+    )
+
+
 class PartitionSettings(Frozen):
     dirichlet: float = Field(
         default=0.5,
@@ -100,6 +131,42 @@ class Settings(Frozen):
     aggregator: Literal["fedavg", "fedprox", "scaffold"] = Field(
         default="fedavg", description="The rule of training and aggregation under the mechanism."
     )
+    recipe: Literal["tuned", "paper"] = Field(
+        default="tuned",
+        description="Where the training settings that you leave open come from. `paper` is plain "
+        "federated averaging: ten steps a round, one optimiser, a constant rate, the last model.",
+    )
+    start_from: str | None = Field(
+        default=None,
+        min_length=1,
+        description="An earlier run, its adapter or its exported model, from which to go on.",
+    )
+    schedule: Literal["linear", "constant"] | None = Field(
+        default=None,
+        description="`linear` lowers the learning rates toward zero over the second half of the "
+        "rounds. It is the default, except under the papers' recipe.",
+    )
+    patience: int | None = Field(
+        default=None,
+        ge=0,
+        description="The run stops after this many rounds without a lower validation loss, and "
+        "never if it is 0. By default 12, and 0 under the papers' recipe.",
+    )
+    backtrack: bool | None = Field(
+        default=None,
+        description="Whether the server takes back a step that plainly raises the validation "
+        "loss, and halves the learning rates. It does by default, except under the papers' recipe "
+        "and SCAFFOLD.",
+    )
+    keep: Literal["best", "last"] | None = Field(
+        default=None,
+        description="The model that the run saves and delivers. By default `best`, the one with "
+        "the lowest validation loss; `last` under the papers' recipe.",
+    )
+    track: Literal["tensorboard", "mlflow", "wandb"] | None = Field(
+        default=None,
+        description="Where to send each round's metrics. By default they are sent nowhere.",
+    )
     proximal: float = Field(default=0.01, gt=0, description="FedProx's μ.")
     sampled: float = Field(
         default=1.0, gt=0, le=1, description="The share of the silos that is drawn for a round."
@@ -110,6 +177,8 @@ class Settings(Frozen):
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
+    server: ServerSettings = Field(default_factory=ServerSettings)
+    compare: CompareSettings = Field(default_factory=CompareSettings)
     validation: ValidationSettings = Field(default_factory=ValidationSettings)
     mechanism: MechanismSettings = Field(default_factory=MechanismSettings)
     partition: PartitionSettings = Field(default_factory=PartitionSettings)
@@ -146,4 +215,6 @@ class Settings(Frozen):
                 "SCAFFOLD reads gradients off plain SGD steps in fixed coordinates: set "
                 "train.optimiser=sgd, and train.aggregation=mean or frozen-a"
             )
+        if self.train.head_rate:
+            raise ValueError("SCAFFOLD needs a single learning rate: leave train.head_rate out")
         return self

@@ -22,6 +22,7 @@ MAX_FILE_BYTES = 1 << 20
 # The run config's keys that are not settings.
 RUN_OPTIONS = ("preset", "set", "out", "resume")
 PATH_SETTINGS = {
+    "start_from",
     "data.path",
     "data.test",
     "validation.path",
@@ -58,6 +59,9 @@ def load_settings(source: str | Path | None = None, overrides: Sequence[str] = (
     )
     if "cheaters" in changes or (own_data and file in presets().values()):
         base.pop("cheaters", None)
+    models = base.get("model"), changes.get("model")
+    if isinstance(models[0], dict) and isinstance(models[1], dict) and "name" in models[1]:
+        models[0].pop("revision", None)  # it belongs to the source's model
     return validated(merged(base, changes))
 
 

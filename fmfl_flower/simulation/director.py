@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fmfl_flower.app.resuming import SPLIT
-from fmfl_flower.app.server import serve
+from fmfl_flower.app.server import Server, ServerData
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.records import Round
 from fmfl_flower.ledger.summary import Summary
@@ -27,29 +28,38 @@ def direct(
     *,
     resume: bool,
     artefacts: bool = True,
+    on_note: Callable[[str], None],
     on_round: Callable[[Round], None] | None = None,
 ) -> Summary:
     """Enrol the cohort, whose silos are the grid's nodes, and run the federation."""
     answers = roll_call(grid)
     names = {node: cohort.members[answers[node]["partition-id"]].name for node in answers}
     known = cohort.settings.mechanism.kind.knows
-    return serve(
-        grid,
-        cohort.settings,
-        out,
-        trainer=trainer,
+    held = np.concatenate([member.rows for member in cohort.members])
+    data = ServerData(
         task=cohort.corpus.task,
         validation=cohort.split.validation.rows,
         test=cohort.split.test.rows,
+        digests=cohort.digests,
+        notes=cohort.split.notes,
+        files={SPLIT: cohort.split.to_json()},
+        pooled=cohort.corpus.train.select(np.sort(held)),
+    )
+    return Server(
+        grid=grid,
+        settings=cohort.settings,
+        out=out,
+        trainer=trainer,
+        data=data,
         names=lambda grid: names,
         enrolments={member.name: member.enrolment(known) for member in cohort.members},
-        seed=cohort.settings.seed,
         resume=resume,
+        seed=cohort.settings.seed,
         artefacts=artefacts,
+        on_note=on_note,
         on_round=on_round,
         silo_memory=SiloMemory(grid, names),
-        files={SPLIT: cohort.split.to_json()},
-    )
+    ).run()
 
 
 def roll_call(grid: Grid) -> dict[int, Any]:
@@ -57,7 +67,7 @@ def roll_call(grid: Grid) -> dict[int, Any]:
 
 
 class SiloMemory:
-    """What the simulated silos remember: forecasts, a cheater's past, control variates."""
+    """What the simulated silos remember: forecasts, and a cheater's past."""
 
     def __init__(self, grid: Grid, names: Mapping[int, str]) -> None:
         self._grid = grid

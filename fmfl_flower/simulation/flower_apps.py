@@ -11,9 +11,9 @@ from flwr.serverapp import Grid, ServerApp
 from rich.console import Console
 
 from fmfl_flower.app.client import planned_trainer
-from fmfl_flower.app.display import describe, print_summary
+from fmfl_flower.app.display import print_summary
 from fmfl_flower.app.folder import choose_folder
-from fmfl_flower.app.resuming import stored_split
+from fmfl_flower.app.resuming import as_recorded, stored_split
 from fmfl_flower.app.server import load_trainer
 from fmfl_flower.settings import Settings, settings_from_run_config
 from fmfl_flower.simulation.cohort import assemble
@@ -37,6 +37,7 @@ def main(grid: Grid, context: Context) -> None:
     settings = settings_from_run_config(config)
     resume = config.get("resume") is True
     folder = choose_folder(str(config.get("out", "")), resume=resume)
+    settings = as_recorded(settings, folder)
     server_has = _has_gpu()  # torch loads while Ray starts
     answers = _wait_for_all(grid)
     if settings.silos not in (None, len(answers)):
@@ -52,7 +53,7 @@ def main(grid: Grid, context: Context) -> None:
         load_trainer(settings, cohort.corpus.task),
         folder,
         resume=resume,
-        on_round=lambda entry: _say(f"Round {entry.round}/{settings.rounds}: {describe(entry)}"),
+        on_note=_say,
     )
     print_summary(summary, folder, Console(file=sys.stdout, width=120))
 

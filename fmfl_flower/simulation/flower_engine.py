@@ -8,7 +8,7 @@ from pathlib import Path
 import tomli_w
 
 from fmfl_flower.app.folder import choose_folder
-from fmfl_flower.app.resuming import stored_split
+from fmfl_flower.app.resuming import as_recorded, stored_split
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.summary import Summary, summarise
 from fmfl_flower.settings import Settings, to_toml
@@ -28,6 +28,7 @@ def run_on_flower(
 ) -> Summary:
     """Run a simulation into `out`, on a Ray of its own or on the cluster at $RAY_ADDRESS."""
     folder = choose_folder(out, resume=resume)
+    settings = as_recorded(settings, folder)
     # Loading the data here reports a fault in it before Ray takes its time to start.
     silos = len(assemble(settings, stored_split=stored_split(folder)).members)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fmfl_flower.app.folder import choose_folder
-from fmfl_flower.app.resuming import stored_split
+from fmfl_flower.app.resuming import as_recorded, stored_split
 from fmfl_flower.app.server import load_trainer
 from fmfl_flower.ledger.records import Round
 from fmfl_flower.ledger.summary import Summary
@@ -39,6 +39,7 @@ def run_local(
     no adapter, no report, and nothing to resume from.
     """
     folder = choose_folder(out, resume=resume)
+    settings = as_recorded(settings, folder)
     cohort = assemble(settings, corpus, stored_split=stored_split(folder))
     on_note(str(cohort))
     loaded = trainer or load_trainer(settings, cohort.corpus.task)
@@ -52,5 +53,12 @@ def run_local(
         map_messages=lockstep.map,
     )
     return direct(
-        grid, cohort, loaded, folder, resume=resume, artefacts=artefacts, on_round=on_round
+        grid,
+        cohort,
+        loaded,
+        folder,
+        resume=resume,
+        artefacts=artefacts,
+        on_note=on_note,
+        on_round=on_round,
     )

@@ -7,8 +7,8 @@ from queue import SimpleQueue
 from threading import Thread, local
 from typing import Any
 
-from fmfl_flower.app.client import Worker
-from fmfl_flower.training.jobs import Job, Score, Trained
+from fmfl_flower.training.jobs import Job, Score, Trained, Vector, Worker
+from fmfl_flower.training.whitening import Whitening
 
 
 class _Cancelled(BaseException):
@@ -48,6 +48,9 @@ class Lockstep:
 
     def score(self, pairs: Sequence[Any]) -> list[Score]:
         return self._wait_for("score", pairs)
+
+    def whitening(self, adapter: Vector, shard: Any) -> Whitening | None:
+        return self._worker.whitening(adapter, shard)
 
     def map(self, handle: Callable[[Any], Any], messages: Iterable[Any]) -> list[Any]:
         handlers: list[_Handler] = []

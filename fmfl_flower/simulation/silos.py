@@ -18,6 +18,7 @@ from fmfl_flower.app import client
 from fmfl_flower.app.wire import Plan
 from fmfl_flower.simulation.behaviours import behaviour_mod
 from fmfl_flower.simulation.cohort import Cohort, Member
+from fmfl_flower.training.jobs import Worker
 
 if TYPE_CHECKING:
     from fmfl_flower.training.trainer import Trainer
@@ -35,7 +36,7 @@ class Silos:
         self,
         cohort: Cohort,
         trainer_for: Callable[[Plan], "Trainer"],
-        worker: client.Worker | None = None,
+        worker: Worker | None = None,
     ) -> None:
         self._cohort = cohort
         self._trainer_for = trainer_for
@@ -46,7 +47,13 @@ class Silos:
         self._handlers = [self._handler(member) for member in cohort.members]
 
     def handle(self, message: Message, context: Context) -> Message:
-        return self._handlers[int(context.node_config["partition-id"])](message, context)
+        place = int(context.node_config["partition-id"])
+        if client.rounds_alone(message) is None:
+            return self._handlers[place](message, context)
+        # What a silo's data is worth alone does not depend on how it behaves in the federation.
+        trainer = self._trainer_for(client.plan_of(message))
+        site = self.site(self._cohort.members[place], trainer)
+        return client.answer_alone(message, site=site, worker=self._worker or trainer)
 
     def site(self, member: Member, trainer: "Trainer") -> client.Site:
         if member.name not in self._sites:
@@ -75,7 +82,6 @@ class Silos:
         trainer = self._trainer_for(client.plan_of(message))
         return client.train(
             message,
-            context,
             site=self.site(member, trainer),
             worker=self._worker or trainer,
             forecasts=self._weighs_offers,

@@ -22,6 +22,7 @@ Size = Literal["small", "full"]
 Tree = dict[str, Any]
 
 MOST_RUNS = 100_000
+PAPERS_RECIPE = {"recipe": "paper"}
 
 
 class Procedure(Frozen):
@@ -119,7 +120,7 @@ def load_study(
     for chosen, seed in product(product(*axes.values()), seeds):
         labels = dict(zip(axes, chosen, strict=True))
         choices = [design.grid[axis][label] for axis, label in labels.items()]
-        tree = reduce(merged, [design.settings, getattr(design, size), *choices])
+        tree = reduce(merged, [PAPERS_RECIPE, design.settings, getattr(design, size), *choices])
         source = tree.get("data")
         if data and isinstance(source, dict) and (name := str(source.get("path"))) in data:
             unused.pop(name, None)

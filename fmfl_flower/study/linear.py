@@ -39,7 +39,7 @@ class LinearHead:
         self._rate = train.rate or DEFAULT_RATES[train.optimiser]
         self._shape = (width + 1, len(task.classes))
         self.model_settings = model
-        self.train_settings = train.model_copy(update={"rate": self._rate})
+        self.train_settings = train.model_copy(update={"rate": self._rate, "head_rate": None})
 
     def prepare(self, rows: Rows) -> Features:
         assert rows.labels is not None

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
+from fmfl_flower.app.recipe import with_recipe, with_work
 from fmfl_flower.app.server import load_trainer
 from fmfl_flower.errors import FmflError
 from fmfl_flower.frozen import Frozen
@@ -50,9 +51,10 @@ class Workshop:
                 (settings.data, settings.model, rows),
                 lambda: frozen_features(settings, rows=rows, cache=self._feature_cache),
             )
-            return corpus, LinearHead(settings.model, settings.train, corpus.task, width=WIDTH)
+            train = with_work(settings).train
+            return corpus, LinearHead(settings.model, train, corpus.task, width=WIDTH)
         corpus = self._latest("corpus", settings.data, lambda: load_corpus(settings.data))
-        needs = (settings.model, settings.train, corpus.task)
+        needs = (settings.model, with_recipe(settings, corpus.task).train, corpus.task)
         return corpus, self._latest("trainer", needs, lambda: load_trainer(settings, corpus.task))
 
     def _latest(self, slot: str, needs: object, load: Callable[[], Any]) -> Any:

@@ -52,7 +52,7 @@ def load_model(
     The model stays in evaluation mode: no dropout, and batch norm keeps its statistics.
     """
     if Path(name, "adapter_config.json").is_file():
-        raise FmflError(f"{name} holds an adapter. `fmfl export` makes a model of it.")
+        raise FmflError(f"{name} holds an adapter. To go on from it, name it in start_from.")
     # Otherwise transformers asks a service on the hub to convert pickled weights.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     classes = {}

@@ -1,8 +1,9 @@
 """From an adapter's folder to an ordinary transformers model."""
 
 import copy
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ def merge(folder: Path, device: torch.device = CPU, *, to_save: bool = False) ->
     tensors = {name: torch.tensor(x, device=device) for name, x in read_tensors(adapter).items()}
     settings = pin_revision(card.model)
     objective, lacking = load_objective(settings, card.task, device, torch.float32, adapter=adapter)
-    model, names = objective.model, CurrentNames(objective.model)
+    model = objective.model
+    names = CurrentNames(model, dict(model.named_parameters()))
     try:
         for target in _nonlinear_targets(objective, tensors) if card.version == 1 else ():
             if to_save:
@@ -82,19 +84,22 @@ def _nonlinear_targets(objective: Objective, tensors: dict[str, Tensor]) -> list
 class CurrentNames:
     """Follows transformers' own record of the layers that it has renamed or split."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._weights = model, dict(model.named_parameters())
+    def __init__(self, model: Any, weights: Mapping[str, Any]) -> None:
+        self._model, self._weights = model, dict(weights)
         transforms = get_model_conversion_mapping(model)
         self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
         self._converters = [one for one in transforms if isinstance(one, WeightConverter)]
 
+    def renamed(self, name: str) -> tuple[str, str | None]:
+        """Return a weight's name now, and the pattern of the conversion that it needs, if any."""
+        if name in self._weights:
+            return name, None
+        prefix = self._model.base_model_prefix
+        return rename_source_key(name, self._renamings, self._converters, prefix, self._weights)
+
     def convert(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yield what a weight, or a change to it, has become in the installed transformers."""
-        model, pattern, current = self._model, None, name
-        if name not in self._weights:
-            current, pattern = rename_source_key(
-                name, self._renamings, self._converters, model.base_model_prefix, self._weights
-            )
+        model, (current, pattern) = self._model, self.renamed(name)
         if pattern is None:
             yield current, tensor
             return
@@ -106,7 +111,10 @@ class CurrentNames:
 
 
 def export(folder: Path, out: Path) -> None:
-    """Write the merged model, its class names and its preprocessing: all of it or nothing."""
+    """Write the merged model, its class names and its preprocessing: all of it or nothing.
+
+    The adapter goes along in a folder of its own, so that a later run can start from the export.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FmflError(f"{out} already exists. Name a new folder.")
     merged = merge(folder, to_save=True)
@@ -116,4 +124,8 @@ def export(folder: Path, out: Path) -> None:
             draft = Path(scratch, "model")
             merged.model.save_pretrained(draft)
             merged.save_preprocessor(draft)
+            adapter = find_adapter(folder)[0]
+            (draft / "adapter").mkdir()
+            for file in filter(Path.is_file, adapter.iterdir()):
+                shutil.copyfile(file, draft / "adapter" / file.name)
             draft.replace(out)

@@ -1,8 +1,9 @@
 """What a trainer is asked and what it answers, and the batches that a job's seed stands for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +11,14 @@ from numpy.typing import NDArray
 from fmfl_flower.training.rows import Indices
 from fmfl_flower.training.settings import TrainSettings
 from fmfl_flower.training.shard import Shard
+from fmfl_flower.training.whitening import Whitening
 
 Vector = NDArray[np.float32]
 """A whole adapter, head included, as one flat array."""
+
+# A round's work by default: about two passes over a silo's data in 24 rounds.
+EPOCHS_A_ROUND = 0.08
+FEWEST_STEPS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +40,8 @@ class Job:
     """FedProx's μ."""
     correction: Vector | None = None
     """SCAFFOLD's c − cᵢ."""
+    whitening: Whitening | None = None
+    """The coordinates in which the head learns. Without it, the head trains as LoRA does."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,15 +57,32 @@ class Score:
     loss: float
     """Mean cross-entropy for an example, or for a token of a response."""
     accuracy: float | None
+    exact_match: float | None = None
+    """The share of the chats in which every token of every answer is the likeliest one."""
+
+
+class Worker(Protocol):
+    """The part of a `Trainer` that a silo needs."""
+
+    def train(self, jobs: Sequence[Job]) -> list[Trained]: ...
+
+    def score(self, pairs: Sequence[Any]) -> list[Score]: ...
+
+    def whitening(self, adapter: Vector, shard: Any) -> Whitening | None: ...
+
+
+def steps_a_round(rows: float, settings: TrainSettings) -> int:
+    """Return the steps that a silo with this many training rows is asked to take."""
+    if settings.epochs is not None:
+        return math.ceil(settings.epochs * rows / settings.batch_size)
+    by_size = math.ceil(EPOCHS_A_ROUND * rows / settings.batch_size)
+    return settings.steps or max(FEWEST_STEPS, by_size)
 
 
 def count_steps(job: Job, settings: TrainSettings) -> int:
     if job.effort <= 0 or not len(job.shard):
         return 0
-    steps = settings.steps
-    if settings.epochs is not None:
-        steps = math.ceil(settings.epochs * len(job.shard) / settings.batch_size)
-    return max(1, round(job.effort * steps))
+    return max(1, round(job.effort * steps_a_round(len(job.shard), settings)))
 
 
 def draw_batches(job: Job, settings: TrainSettings) -> Iterator[Indices]:

@@ -24,9 +24,13 @@ class Layout:
     def size(self) -> int:
         return sum(self.sizes)
 
-    @property
-    def end_of_a(self) -> int:
-        return sum(math.prod(shape) for name, shape in self.shapes.items() if name.endswith(LORA_A))
+    def count(self, *endings: str) -> int:
+        """Return how many numbers the tensors hold whose names end in one of these."""
+        return sum(math.prod(s) for name, s in self.shapes.items() if name.endswith(endings))
+
+    def span(self, name: str) -> slice:
+        place, sizes = list(self.shapes).index(name), self.sizes
+        return slice(sum(sizes[:place]), sum(sizes[: place + 1]))
 
     def unpack(self, adapter: Vector) -> dict[str, Vector]:
         """Views into `adapter`: writing to one writes to the vector."""

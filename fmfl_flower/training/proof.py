@@ -86,7 +86,7 @@ class Reference:
         if not gradients[-1].isfinite().all():
             return "its gradient is not finite"
         # Reformer computes its own gradients, and gives none to a layer on frozen inputs.
-        if norm > 0 and not gradients[-1, : self.layout.end_of_a].any():
+        if norm > 0 and not gradients[-1, : self.layout.count(LORA_A)].any():
             return "no gradient reaches LoRA"
         return None
 

@@ -59,8 +59,22 @@ class TrainSettings(Frozen):
         le=100,
         description="The learning rate. By default, one that suits the optimiser and the task.",
     )
+    head_rate: float | None = Field(
+        default=None,
+        gt=0,
+        le=100,
+        description="The learning rate of a classifier's last layer, which then trains by SGD on "
+        "whitened features. By default it grows with the batch size. Under the papers' recipe "
+        "and SCAFFOLD that layer trains as LoRA does.",
+    )
     weight_decay: float = Field(default=0.0, ge=0, le=1, description="Decoupled weight decay.")
-    steps: int = Field(default=10, ge=1, le=1_000_000, description="Local steps in a round.")
+    steps: int | None = Field(
+        default=None,
+        ge=1,
+        le=1_000_000,
+        description="Local steps in a round. By default a silo takes enough for 8% of its rows, "
+        "and at least 5. Under the papers' recipe every silo takes 10.",
+    )
     epochs: float | None = Field(
         default=None,
         gt=0,

@@ -28,6 +28,10 @@ class Shard:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def tokens(self, row: int) -> NDArray[Any]:
+        assert self.starts is not None
+        return self.values[self.starts[row] :][: self.lengths[row]]
+
 
 def joined(blocks: Iterable[NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]:
     """Lay blocks end to end. A large result stays on disk, in a file without a name."""

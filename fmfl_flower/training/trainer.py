@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fmfl_flower.errors import FmflError, gist
-from fmfl_flower.training import aggregation, proof, saving
+from fmfl_flower.training import aggregation, answers, proof, saving
 from fmfl_flower.training.adapted import AdaptedModel
 from fmfl_flower.training.backbone import choose_device, choose_dtype, loading
 from fmfl_flower.training.engine import Engine, summed_loss
+from fmfl_flower.training.export import CurrentNames
 from fmfl_flower.training.jobs import Job, Score, Trained, Vector, count_steps
 from fmfl_flower.training.layers import find_layers, trained_head
-from fmfl_flower.training.layout import LORA_B
+from fmfl_flower.training.layout import LORA_A, LORA_B
 from fmfl_flower.training.local import Learner, train_together
 from fmfl_flower.training.objective import IGNORED, Batch, Pick
 from fmfl_flower.training.pretrained import load_objective
@@ -29,6 +31,7 @@ from fmfl_flower.training.rows import Rows
 from fmfl_flower.training.settings import ModelSettings, TrainSettings
 from fmfl_flower.training.shard import Shard
 from fmfl_flower.training.task import DEFAULT_MODELS, TaskSpec
+from fmfl_flower.training.whitening import Whitening
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +100,8 @@ class Trainer:
         """B and the head's last layer are zero, so all classes start equally likely.
 
         A is uniform within ±1/√inputs, as in PEFT, and so is any other layer of the head.
-        A head that the checkpoint has for these very classes is kept instead.
+        Where only the last layer trains, those others are rotations, which lose nothing of the
+        features. A head that the checkpoint has for these very classes is kept instead.
         """
         rng = np.random.default_rng(seed)
         adapter = np.zeros(self.layout.size, np.float32)
@@ -105,14 +109,19 @@ class Trainer:
         for name, tensor in self.layout.unpack(adapter).items():
             if name in self.trained_head:
                 tensor[:] = self.trained_head[name]
-            elif not f".{name}".endswith(zero):
+            elif f".{name}".endswith(zero):
+                continue
+            elif self.train_settings.head_rate and not name.endswith(LORA_A):
+                left, _, right = np.linalg.svd(rng.normal(size=tensor.shape), full_matrices=False)
+                tensor[:] = left @ right
+            else:
                 tensor[:] = rng.uniform(-1, 1, tensor.shape) / math.sqrt(tensor[0].size)
         return adapter
 
     def train(self, jobs: Sequence[Job]) -> list[Trained]:
         """Pass all of a round's jobs at once. Their order has no effect on any result."""
         settings = self.train_settings
-        frozen = self.layout.end_of_a if settings.aggregation == "frozen-a" else 0
+        output = next(iter(self.layers.output), None)
         # Rounding depends on a silo's neighbours in a batch, so these must not depend on order.
         order = sorted(range(len(jobs)), key=lambda at: (jobs[at].seed, len(jobs[at].shard)))
         at_once = max(1, NUMBERS_AT_ONCE // self.layout.size)
@@ -121,7 +130,7 @@ class Trainer:
             self._consider_compiling(jobs)
             for start in range(0, len(jobs), at_once):
                 learners = {
-                    at: Learner(jobs[at], settings, frozen=frozen, device=self.device)
+                    at: Learner(jobs[at], settings, self.layout, output=output, device=self.device)
                     for at in order[start : start + at_once]
                 }
                 train_together(
@@ -137,20 +146,45 @@ class Trainer:
         """An empty shard scores a loss of 0 and no accuracy."""
         owners: list[int] = []
         sums = []
+        chats: list[tuple[int, Pick, Tensor]] = []
         with self._working([adapter for adapter, _ in pairs]):
-            for group, _, adapters, batch in self._sweep(pairs):
+            for group, picks, adapters, batch in self._sweep(pairs):
                 logits, targets = self._engine.logits(adapters, batch), batch.targets
                 right, counted = logits.argmax(dim=2) == targets, targets != IGNORED
                 parts = summed_loss(logits, targets), right.sum(dim=1), counted.sum(dim=1)
                 sums.append(torch.stack(parts, dim=1))
                 owners += group
-        totals = np.zeros((len(pairs), 3))
+                if not self.task.classes:
+                    chats += zip(group, picks, right, strict=True)
+        totals, exact = np.zeros((len(pairs), 3)), [0] * len(pairs)
         if sums:
             np.add.at(totals, owners, torch.cat(sums).cpu().numpy())
+        for owner, pick, hits in chats:
+            exact[owner] += answers.count_exact(hits.cpu().numpy(), answers.answer_lengths(*pick))
         return [
-            Score(loss / max(1, count), right / count if count and self.task.classes else None)
-            for loss, right, count in totals.tolist()
+            Score(loss / max(1, count), right / count if count else None)
+            if self.task.classes
+            else Score(loss / max(1, count), None, matches / max(1, len(shard)))
+            for (loss, right, count), matches, (_, shard) in zip(
+                totals.tolist(), exact, pairs, strict=True
+            )
         ]
+
+    def answer(self, adapter: Vector, shard: Shard, row: int) -> tuple[str, str]:
+        """Return a chat's first answer, and the beginning of the model's own."""
+        objective: Any = self._objective
+        tokenizer = objective.tokenizer
+
+        def predict(chat: Shard) -> int:
+            [(_, _, adapters, batch)] = self._sweep([(adapter, chat)])
+            return int(self._engine.logits(adapters, batch)[0, 0].argmax())
+
+        prompt, expected = answers.first_exchange(shard, row)
+        ends = {tokenizer.eos_token_id, *set(expected[-2:]) & set(tokenizer.all_special_ids)}
+        with self._working([adapter]):
+            own = answers.greedy_answer(prompt, predict, ends=ends, room=objective.limit)
+        texts = tokenizer.decode([expected, own], skip_special_tokens=True)
+        return texts[0].strip(), texts[1].strip()
 
     def logits(self, adapter: Vector, shard: Shard) -> NDArray[np.float32]:
         """(rows, classes), for a task with classes."""
@@ -193,6 +227,15 @@ class Trainer:
                     features[pick.rows] = values[: len(pick.rows)]
         return features
 
+    def whitening(self, adapter: Vector, shard: Shard) -> Whitening | None:
+        """None for a head that has no `features`, or a model that has diverged."""
+        features = self.features(adapter, shard)
+        if features is None or not np.isfinite(features).all():
+            return None
+        return Whitening.fit(
+            features, centred=f"{self.layers.output[0]}.bias" in self.layout.shapes
+        )
+
     def gradient(self, adapter: Vector, shard: Shard) -> Vector:
         """The gradient of `score`'s loss."""
         with self._working([adapter]):
@@ -222,6 +265,17 @@ class Trainer:
                 Path(folder), tensors, card, head=self.layers.head, architecture=kind
             )
             self._objective.save_preprocessor(Path(folder))
+
+    def read(self, folder: Path) -> dict[str, Vector]:
+        """Return a saved adapter's tensors, under the names that its layers have now."""
+        stock = [*(f"{target}.weight" for target in self.layers.targets), *self.layout.shapes]
+        names = CurrentNames(self.adapted.model, dict.fromkeys(stock))
+        tensors = {}
+        for name, tensor in saving.read_tensors(folder).items():
+            ending = next((end for end in (LORA_A, LORA_B) if name.endswith(end)), None)
+            current = names.renamed(name.replace(ending, ".weight") if ending else name)[0]
+            tensors[current.removesuffix(".weight") + ending if ending else current] = tensor
+        return tensors
 
     def _sweep(
         self, pairs: Sequence[tuple[Vector, Shard]]

@@ -8,7 +8,8 @@ from fmfl_flower.settings import load_settings
 def small_job(tmp_path_factory):
     """Overrides under which a whole run takes about a second."""
     model = random_vit(tmp_path_factory.mktemp("tiny"), TINY)
-    return [f"model.name={model}", "rounds=3", "silos=3", "train.steps=3", "train.device=cpu"]
+    work = ["rounds=3", "silos=3", "train.steps=3", "compare.alone=false"]
+    return [f"model.name={model}", *work, "train.device=cpu"]
 
 
 @pytest.fixture(scope="session")

@@ -113,7 +113,7 @@ def test_a_killed_run_resumes_to_the_same_adapter_and_books(small_job, tmp_path)
 
 
 def test_a_live_run_keeps_its_folder_and_ctrl_c_leaves_it_resumable(small_options, tmp_path):
-    endless = ["--set=rounds=100000", "--set=participation.forced=true"]
+    endless = ["--set=rounds=100000", "--set=patience=0", "--set=participation.forced=true"]
     running = Command("run", *small_options, *endless, "--out", tmp_path)
     wait_for_round(tmp_path, running)
     assert "already holds a run" in Command("run", "--out", tmp_path).wait().output

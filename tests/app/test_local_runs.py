@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from fmfl_flower.app import client
 from fmfl_flower.app.server import load_trainer
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.reading import read_entries
+from fmfl_flower.ledger.summary import summarise
 from fmfl_flower.settings import load_settings
 from fmfl_flower.settings.sources import presets
 from fmfl_flower.simulation import local
@@ -68,11 +70,11 @@ def test_silos_score_only_what_is_read_and_keep_their_loss_to_themselves(
     monkeypatch.setattr(trainer, "score", lambda pairs: scored.extend(pairs) or score(pairs))
     [only] = run("rounds=1", *overrides)
     assert only.lines[0].claims.keys() == {"num-examples", *claims}
-    assert len(scored) == 3 * scores_a_silo + 1  # the one is the server's test
+    assert len(scored) == 3 * scores_a_silo
 
 
 def test_a_run_that_the_silos_end_reports_on_its_final_adapter(run):
-    job = ["rounds=30", "participation.budget=25"]
+    job = ["rounds=30", "participation.budget=25", "mechanism.p_max=20"]
     rounds = run(*job, "validation.test_every=1000")
     assert 1 < len(rounds) < 30
     assert [bool(entry.metrics) for entry in rounds] == [True, *[False] * (len(rounds) - 2), True]
@@ -83,10 +85,10 @@ def test_a_run_that_the_silos_end_reports_on_its_final_adapter(run):
 def test_a_fault_in_a_simulated_silo_ends_the_run_and_blames_nobody(run, monkeypatch, tmp_path):
     train = client.train
 
-    def faulty(message, context, *, site, **options):
+    def faulty(message, *, site, **options):
         if site.name == "silo-2" and message.content["config"]["server-round"] == 2:
             raise KeyError("lost")
-        return train(message, context, site=site, **options)
+        return train(message, site=site, **options)
 
     monkeypatch.setattr(client, "train", faulty)
     with pytest.raises(FmflError, match="silo-2 failed: KeyError"):
@@ -95,6 +97,7 @@ def test_a_fault_in_a_simulated_silo_ends_the_run_and_blames_nobody(run, monkeyp
 
 
 def test_a_longer_run_can_be_resumed_but_not_a_different_one(run, tmp_path):
+    run = partial(run, "schedule=constant")  # else the rates depend on the run's length
     run(artefacts=True)
     saved = (tmp_path / "run/settings.toml").read_text()
     with pytest.raises(FmflError, match=r"rate_decay was 1\.0 and is now 0\.5"):
@@ -102,7 +105,8 @@ def test_a_longer_run_can_be_resumed_but_not_a_different_one(run, tmp_path):
     assert (tmp_path / "run/settings.toml").read_text() == saved
     extended, straight = run("rounds=5", resume=True, artefacts=True), run("rounds=5", out="five")
     assert [entry.model_hash for entry in extended] == [entry.model_hash for entry in straight]
-    assert [entry.lines for entry in extended] == [entry.lines for entry in straight]
+    bills = [[silo.paid for silo in summarise(tmp_path / out).silos] for out in ("run", "five")]
+    assert bills[0] == bills[1]
 
 
 @pytest.mark.parametrize("preset", presets())

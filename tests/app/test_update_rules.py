@@ -17,7 +17,7 @@ ROUNDS, STEPS, RATE, DECAY, MU = 4, 3, 0.2, 0.9, 0.5
 FULL_BATCH_SGD = [
     *(f"rounds={ROUNDS}", f"train.steps={STEPS}", f"train.rate={RATE}", f"rate_decay={DECAY}"),
     *("train.optimiser=sgd", "train.batch_size=100", "train.aggregation=mean", f"proximal={MU}"),
-    *("mechanism.name=fedavg", "sampled=0.67"),
+    *("recipe=paper", "mechanism.name=fedavg", "sampled=0.67"),
 ]
 
 

@@ -3,9 +3,11 @@
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from fmfl_flower.app.folder import Stash, choose_folder
+from fmfl_flower.app.folder import choose_folder
+from fmfl_flower.app.stash import Stash
 from fmfl_flower.cli import main
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.book import Ledger
@@ -83,7 +85,7 @@ def test_a_silos_export_leaves_a_file_of_the_same_name(tmp_path):
 def test_old_state_is_cleared_and_no_other_file(tmp_path):
     stash = Stash(tmp_path)
     for number in (1, 2):
-        stash.save(number, {"part": b"x"})
+        stash.save(number, {"group": {"part": np.zeros(1)}})
     (tmp_path / "state/mine.safetensors").touch()
     stash.keep_only(2)
     left = sorted(file.name for file in (tmp_path / "state").iterdir())

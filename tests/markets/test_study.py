@@ -93,7 +93,7 @@ def test_tampering_wins_contracts_only_without_the_chain(tmp_path, out):
     (file := tmp_path / "forgery.toml").write_text("""
         title = "Forgery"
         measures = ["cheaters_contracts"]
-        seeds = [0]
+        seeds = [0, 1, 2]
         [settings]
         silos = 4
         rounds = 3
@@ -106,7 +106,10 @@ def test_tampering_wins_contracts_only_without_the_chain(tmp_path, out):
         chain = { study.chain = true }
     """)
     study(file, out)
-    assert [row["cheaters_contracts"] for row in results(out / "forgery-small")] == ["1", "0"]
+    won = {
+        row["records"] for row in results(out / "forgery-small") if row["cheaters_contracts"] != "0"
+    }
+    assert won == {"file"}
 
 
 @pytest.mark.parametrize("size", ["small", "full"])

@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.training_baseline import PlainPeft
 from fmfl_flower.training.jobs import Job, draw_batches
+from fmfl_flower.training.layout import LORA_A
 
 MODELS = [
     *(("image-classification", name) for name in ("vit", "dinov2", "beit", "swin", "resnet")),
@@ -40,7 +41,7 @@ def test_silos_get_plain_pefts_updates(bench, tmp_path, kind, architecture, opti
         batches = [plain.collate([examples[n] for n in rows]) for rows in drawn]
         expected = plain.train(job.adapter, batches) - job.adapter
         # A's part alone as well, since the head's larger step could hide a fault in it.
-        for part in (slice(None), slice(trainer.layout.end_of_a)):
+        for part in (slice(None), slice(trainer.layout.count(LORA_A))):
             error = np.linalg.norm((result.adapter - job.adapter - expected)[part])
             assert error < 0.002 * np.linalg.norm(expected[part])
 

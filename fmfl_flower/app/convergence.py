@@ -1,0 +1,67 @@
+"""Reading the validation loss: when to stop, and what to tell the user about the ending.
+
+`losses` holds the loss of the model that training set out from, and then that of each round.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fmfl_flower.settings import Settings
+
+# Momentum can overshoot for a round, so divergence must last.
+DIVERGED_FACTOR, DIVERGED_ROUNDS = 2, 2
+# The fall in loss over the last quarter of the rounds that is worth more of them.
+STILL_IMPROVING = 0.1
+LOWER_THE_RATE = (
+    "The learning rate is probably too high: lower train.rate, and train.head_rate if you set it. "
+    "Screening cannot tell honest silos from cheaters in such a run."
+)
+
+
+def reason_to_stop(losses: Sequence[float], settings: Settings) -> str:
+    """Return why no further round is worth running, or nothing."""
+    if not settings.patience or not losses:
+        return ""
+    if has_diverged(losses):
+        return "training diverged"
+    if len(losses) - 1 - int(np.argmin(losses)) >= settings.patience:
+        return f"the validation loss did not fall for {settings.patience} rounds"
+    return ""
+
+
+def has_diverged(losses: Sequence[float]) -> bool:
+    latest = losses[1:][-DIVERGED_ROUNDS:]
+    return len(latest) == DIVERGED_ROUNDS and min(latest) > DIVERGED_FACTOR * losses[0]
+
+
+def remarks(losses: Sequence[float], *, halvings: int) -> list[str]:
+    """Return what the user should know about how training went."""
+    if not halvings:
+        return _ending(losses)
+    times = {1: "once", 2: "twice"}.get(halvings, f"{halvings} times")
+    halved = (
+        f"The learning rates were halved {times}, because a step raised the validation loss. A "
+        "lower train.rate would avoid that, unless a silo's updates were the cause."
+    )
+    return [*_ending(losses), halved]
+
+
+def _ending(losses: Sequence[float]) -> list[str]:
+    if len(losses) < 2:
+        return []
+    start, last = losses[0], losses[-1]
+    if has_diverged(losses):
+        rise = f"the validation loss rose from {start:.3g} to {last:.3g}"
+        return [f"Training diverged: {rise}. {LOWER_THE_RATE}"]
+    if min(losses[1:]) >= start:
+        return [f"No round lowered the validation loss. {LOWER_THE_RATE}"]
+    lately = max(1, (len(losses) - 1) // 4)
+    before = min(losses[:-lately])
+    if (fall := 1 - last / before if before else 0) > STILL_IMPROVING:
+        rounds = "round" if lately == 1 else f"{lately} rounds"
+        return [
+            f"The model was still improving: its validation loss fell by {fall:.0%} in the last "
+            f"{rounds}. More rounds should give a better one."
+        ]
+    return []

@@ -1,0 +1,54 @@
+"""A classifier's scores on labelled rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fmfl_flower.ledger.outcome import ConfusionCell
+
+Logits = NDArray[np.float32]
+Labels = NDArray[np.int64]
+
+# Where the largest class has this many times the rows of the smallest, accuracy flatters.
+UNBALANCED = 3
+
+
+def loss_and_accuracy(logits: Logits, labels: Labels) -> dict[str, float]:
+    true = logits[np.arange(len(labels)), labels]
+    loss = np.mean(np.logaddexp.reduce(logits, axis=1, dtype=np.float64) - true)
+    return {"loss": float(loss), "accuracy": float(np.mean(logits.argmax(axis=1) == labels))}
+
+
+def all_scores(logits: Logits, labels: Labels) -> dict[str, float]:
+    """F1 is averaged over the classes that the rows hold."""
+    from sklearn.metrics import f1_score, roc_auc_score
+
+    present, predicted = np.unique(labels), logits.argmax(axis=1)
+    scores = loss_and_accuracy(logits, labels)
+    scores["f1_macro"] = f1_score(labels, predicted, labels=present, average="macro")
+    if logits.shape[1] == len(present) == 2 and np.isfinite(logits).all():
+        scores["auc"] = roc_auc_score(labels, logits[:, 1] - logits[:, 0])
+    return scores
+
+
+def recall_by_class(logits: Logits, labels: Labels, classes: Sequence[str]) -> dict[str, float]:
+    from sklearn.metrics import recall_score
+
+    present = np.unique(labels)
+    recall = recall_score(labels, logits.argmax(axis=1), labels=present, average=None)
+    return {classes[label]: value for label, value in zip(present, recall.tolist(), strict=True)}
+
+
+def confusion(logits: Logits, labels: Labels, classes: Sequence[str]) -> tuple[ConfusionCell, ...]:
+    cells, counts = np.unique([labels, logits.argmax(axis=1)], axis=1, return_counts=True)
+    return tuple(
+        ConfusionCell(label=classes[label], predicted=classes[predicted], rows=rows)
+        for label, predicted, rows in zip(*cells.tolist(), counts.tolist(), strict=True)
+    )
+
+
+def headline(labels: Labels) -> str:
+    """Return the name of the score that is fair to lead with."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return "f1_macro" if counts.max() >= UNBALANCED * counts.min() else "accuracy"
