@@ -12,8 +12,9 @@ from rich.text import Text
 from fmfl_flower.ledger.gain import Gain
 from fmfl_flower.ledger.records import Event, Round, Status
 from fmfl_flower.ledger.summary import SiloSummary, Summary
+from fmfl_flower.mechanism.terms import DECIMALS
 from fmfl_flower.report.benefit import alternatives, is_doubtful, overall_gain, short_gain
-from fmfl_flower.report.wording import MEASURES, counted, measure_name, score, sentence
+from fmfl_flower.report.wording import MEASURES, counted, measure_name, percent, score, sentence
 from fmfl_flower.terminal import printable
 
 COLOURS = {Status.ACTIVE: "green", Status.SUSPENDED: "red", Status.LEFT: "yellow"}
@@ -29,15 +30,13 @@ def describe(entry: Round) -> str:
 def print_summary(summary: Summary, folder: Path, console: Console) -> None:
     console.print(_table(summary))
     reasons = [f"{silo.name}: {sentence(silo.reason)}" for silo in summary.silos if silo.reason]
-    flow = "took" if summary.revenue >= 0 else "paid out"
     lines = [
         *reasons,
         *[""] * bool(reasons),
         f"Stopped: {summary.stopped_because}.",
         *_scores(summary),
         *(summary.notes or ()),
-        f"The operator {flow} {_amount(abs(summary.revenue), summary)} {summary.currency} net. "
-        f"Its own costs were {_amount(summary.cost, summary)}.",
+        *_balance(summary),
         f"The report, the ledger and the adapter are in {folder}",
     ]
     console.print(Text("\n".join(map(printable, lines))), soft_wrap=True)
@@ -53,8 +52,14 @@ def _table(summary: Summary) -> Table:
     if any(silo.alone_metrics for silo in silos):
         figures["Alone"] = [score(measure, (s.alone_metrics or {}).get(measure)) for s in silos]
         figures["Gain"] = [_gain_cell(_gain(silo, summary)) for silo in silos]
-    figures["Contribution"] = [f"{silo.contribution:.3f}" for silo in silos]
-    figures["Net bill"] = [_amount(silo.paid, summary) for silo in silos]
+    if summary.list_price is None:
+        figures["Contribution"] = [f"{silo.contribution:.3f}" for silo in silos]
+    else:
+        figures["Share"] = [percent(silo.share or 0) for silo in silos]
+        if any(silo.share_error for silo in silos):
+            figures["±"] = [percent(s.share_error) if s.share_error else "" for s in silos]
+    unsettled = summary.list_price is not None and summary.refunds is None and not summary.observe
+    figures["Charged" if unsettled else "Net bill"] = [_amount(s.paid, summary) for s in silos]
     table = Table(
         *(Column(name, overflow="fold", no_wrap=name != "Member") for name in words),
         *(Column(name, justify="right", no_wrap=True) for name in figures),
@@ -94,12 +99,42 @@ def _scores(summary: Summary) -> Iterator[str]:
     if found := [gain for silo in summary.silos if (gain := _gain(silo, summary))]:
         answer, detail = overall_gain(found)
         yield f"{answer} did better than alone, by {measure_name(measure)}. {detail}"
+        yield "The members trained their own models for that comparison. It moves no money."
         if any(is_doubtful(gain) for gain in found):
             yield "In the table, ~ marks a gain that is within the noise."
 
 
+def _balance(summary: Summary) -> Iterator[str]:
+    def amount(major: float) -> str:
+        return f"{_amount(major, summary)} {summary.currency}"
+
+    if summary.observe:
+        yield "This run only observed, so nobody was charged."
+    elif summary.list_price is None:
+        flow = "took" if summary.revenue >= 0 else "paid out"
+        yield (
+            f"The operator {flow} {amount(abs(summary.revenue))} net. "
+            f"Its own costs were {_amount(summary.cost, summary)}."
+        )
+    elif summary.refunds is None:
+        yield "The run is not settled, so the charges are before discounts and refunds."
+    else:
+        bills = f"The net bills add up to {amount(summary.revenue)}"
+        if summary.deficit:
+            yield (
+                f"{bills}, which is {_amount(summary.deficit, summary)} short of the operator's "
+                f"cost of {_amount(summary.cost, summary)}. The operator bears that."
+            )
+        else:
+            yield f"{bills}, which is exactly the operator's cost."
+        if summary.refunds:
+            yield f"They are net of {amount(summary.refunds)} that was refunded by share."
+        if any(silo.paid < 0 for silo in summary.silos):
+            yield "A negative bill is paid to the member."
+
+
 def _amount(major: float, summary: Summary) -> str:
-    return f"{major:,.2f}"
+    return f"{major:,.{DECIMALS if summary.decimals is None else summary.decimals}f}"
 
 
 def _quality(accuracy: float | None = None, loss: float | None = None) -> str:

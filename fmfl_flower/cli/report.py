@@ -1,5 +1,6 @@
 """Commands that turn ledgers into reports and statements."""
 
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -54,7 +55,7 @@ def statement(
         typer.Option(help="Write CSV here: a .csv file for one silo, or a folder for a file each."),
     ] = None,
 ) -> None:
-    """Show what a silo gained, what it paid each round, and why."""
+    """Show what a silo gained, what it pays, and why its share is high or low."""
     from fmfl_flower.report.statement import STATEMENT_FILE, read_statements
     from fmfl_flower.report.wording import counted
 
@@ -85,15 +86,18 @@ def _show(statement: "Statement") -> None:
 
     amounts = (Column(name, justify="right", no_wrap=True) for name in ("Paid", "Total"))
     table = Table(
-        Column("Round", justify="right"),
-        "Event",
+        Column("Round", justify="right", no_wrap=True),
+        Column("Event", no_wrap=True),
         *amounts,
         Column("Why", overflow="fold"),
         box=None,
     )
-    for row in statement.rows:
+    # Rounds in a row with the same event, reason and total share a line.
+    for _, alike in groupby(statement.rows, lambda row: (row.event, row.why, row.total_paid)):
+        row, *others = alike
+        rounds = f"{row.round}–{others[-1].round}" if others else str(row.round)
         table.add_row(
-            str(row.round), row.event, amount(row.paid), amount(row.total_paid), printable(row.why)
+            rounds, row.event, amount(row.paid), amount(row.total_paid), printable(row.why)
         )
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(

@@ -13,8 +13,9 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.invoicing.documents import Source, rounded
 from fmfl_flower.ledger.chain import BrokenBooks
 from fmfl_flower.ledger.verify import Verification, verify
+from fmfl_flower.report.billing import NOT_SETTLED
 from fmfl_flower.report.history import History, SiloHistory
-from fmfl_flower.report.wording import file_stem
+from fmfl_flower.report.wording import file_stem, percent
 
 ROUNDING, NO_CHARGE = "rounding", "no charge"
 # The kinds of line, in the order in which a document lists them.
@@ -22,14 +23,18 @@ DESCRIPTIONS = {
     "price": "Use of the shared model, at the prices that you accepted",
     "catch-up": "Catch-up fees for missed rounds",
     "on delivery": "Amounts that depend on the work that you delivered",
+    "progress": "The shared model",
+    "discount": "Discount for your contribution",
+    "refund": "Refund of the takings beyond the operator's cost",
     "credit": "Credits granted by the operator",
     ROUNDING: "Rounding to the currency's smallest unit",
     NO_CHARGE: "No charge for this run",
 }
 
 
-class Bill(NamedTuple):
+class Owed(NamedTuple):
     amounts: dict[str, int]  # by kind, in the minor units of `Books.decimals`
+    descriptions: dict[str, str]
     remarks: tuple[str, ...]
 
 
@@ -63,8 +68,9 @@ class Books:
             last_day=_day(history.ended),
         )
         self.bills = {
-            silo.name: Bill(
+            silo.name: Owed(
                 converted(silo.posted, digits=self.decimals - history.decimals),
+                DESCRIPTIONS | _with_figures(silo, history),
                 tuple(_remarks(silo, history)),
             )
             for silo in history.by_name
@@ -82,19 +88,37 @@ def converted(amounts: Mapping[str, int], *, digits: int) -> dict[str, int]:
 
 
 def _why_unfinished(history: History) -> str:
-    if history.accounts.closing is None:
-        return (
-            "The run is still going or was interrupted, so its bills are not final. Let it end, "
-            "or resume it."
-        )
-    return ""
+    accounts = history.accounts
+    if accounts.settlement if history.tariff else accounts.closing:
+        return ""
+    remedy = "resume it, or close it with `fmfl settle`" if history.tariff else "or resume it"
+    return (
+        "The run is still going or was interrupted, so its bills are not final. Let it end, "
+        f"{remedy}."
+    )
+
+
+def _with_figures(silo: SiloHistory, history: History) -> dict[str, str]:
+    """Return the descriptions of the lines of a bill by value, with what each rests on."""
+    if history.tariff is None:
+        return {}
+    share = f"at your share of {percent(history.shares[silo.name].part)}"
+    figures = {
+        "progress": f"at {silo.account.progress:.2%} of the list price of "
+        f"{history.money(history.tariff.list_price)}",
+        "discount": share,
+        "refund": share,
+    }
+    return {kind: f"{DESCRIPTIONS[kind]}, {words}" for kind, words in figures.items()}
 
 
 def _remarks(silo: SiloHistory, history: History) -> Iterator[str]:
+    if history.tariff and not history.accounts.settlement:
+        yield NOT_SETTLED
     if held := silo.account.held:
         yield (
             f"A further {history.money(held)} {history.opening.currency} is held for a model that "
-            "we sent and you did not answer. It is not billed unless you take part again."
+            "we cannot be sure you received. It is not billed unless you take part again."
         )
 
 

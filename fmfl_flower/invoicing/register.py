@@ -67,9 +67,9 @@ class Register:
         percent = earlier[0].tax_percent if earlier else customer.tax_percent
         assert percent is not None
         descriptions = (
-            {kind: f"Change in: {words}" for kind, words in DESCRIPTIONS.items()}
+            {kind: f"Change in: {words}" for kind, words in bill.descriptions.items()}
             if earlier
-            else DESCRIPTIONS
+            else bill.descriptions
         )
         self._add(
             silo=silo,

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.ledger.accounts import Accounts
@@ -18,14 +18,21 @@ FILE_NAME = "summary.json"
 SUMMARY_FILE = FileKind("a run's summary", rb'{\s*"format": \d+,\s*"run": "\w+",\s*"entries":')
 
 
+class Share(NamedTuple):
+    part: float
+    error: float | None  # one standard error
+
+
 class SiloSummary(Frozen):
     name: str
     behaviour: str | None  # known only in simulation
     status: Status
-    paid: float  # negative where the server pays
+    paid: float  # the net bill, once the run is settled; negative where the server pays
     held: float  # for a model that was sent and never answered; not owed yet
     contribution: float
     reason: str
+    share: float | None  # its part of all the credit; None under a price per round
+    share_error: float | None  # one standard error; None where it could not be measured
     # From here on None, unless the run's closing has an outcome.
     alone: float | None  # the accuracy of a model trained on its data only, or else its loss
     alone_metrics: dict[str, float] | None
@@ -48,8 +55,13 @@ class Summary(Frozen):
     cost: float
     revenue: float  # net of credits and of what the server paid out
     deficit: float  # the cost that revenue leaves uncovered
-    # From here to `notes` None, unless the run's closing has an outcome. `verify` reads a key
-    # that an earlier release did not write as None, too.
+    # `verify` reads a key that an earlier release did not write as None.
+    # These four are None under a price per round, and the last two until the run is settled.
+    list_price: float | None = None
+    decimals: int | None = None
+    refunds: float | None = None
+    shortfall: float | None = None  # the deficit before the operator's own credits
+    # From here to `notes` None, unless the run's closing has an outcome.
     headline: str | None = None
     test_rows: int | None = None
     metrics: dict[str, Any] | None = None  # the scores, and `recall` by class
@@ -70,6 +82,20 @@ def entitled(closing: Closing | None) -> set[str]:
     return {*closing.delivered_to, *closing.undelivered} if closing else set()
 
 
+def shares(accounts: Accounts) -> dict[str, Share]:
+    """Return each silo's share as settled, or else as it stands. A price per round has none."""
+    found = {}
+    for name, part in accounts.shares().items():
+        bill, credit = accounts.silos[name].bill, accounts.silos[name].credit
+        if accounts.settlement and bill:
+            found[name] = Share(bill.share, bill.share_error)
+        elif part and credit and credit.error is not None:
+            found[name] = Share(part, part * credit.error / credit.value)
+        else:
+            found[name] = Share(part, None)
+    return found
+
+
 def summary_of(accounts: Accounts) -> Summary:
     closing = accounts.closing
     outcome = closing.outcome if closing else None
@@ -77,6 +103,7 @@ def summary_of(accounts: Accounts) -> Summary:
     owners = entitled(closing)
     gained = {name: gain for name, gain in gains(outcome).items() if name in owners}
     alone = outcome.alone if outcome else {}
+    decimals, shared = accounts.opening.decimals, shares(accounts)
     return Summary(
         run=accounts.run,
         entries=accounts.entries,
@@ -88,15 +115,27 @@ def summary_of(accounts: Accounts) -> Summary:
         measured_in_round=outcome.round if outcome else accounts.measured_in_round,
         stopped_because=closing.stopped_because if closing else None,
         currency=accounts.opening.currency,
-        cost=to_major(accounts.cost),
-        revenue=to_major(accounts.revenue),
-        deficit=to_major(max(accounts.cost - accounts.revenue, 0)),
+        cost=to_major(accounts.cost, decimals),
+        revenue=to_major(accounts.revenue, decimals),
+        deficit=to_major(max(accounts.cost - accounts.revenue, 0), decimals),
+        **_of_the_tariff(accounts),
         **(_of_the_model(outcome) if outcome else {}),
         silos=tuple(
-            _of_a_silo(name, accounts, alone.get(name), gained.get(name))
+            _of_a_silo(name, accounts, alone.get(name), gained.get(name), shared.get(name))
             for name in sorted(accounts.silos, key=natural_order)
         ),
     )
+
+
+def _of_the_tariff(accounts: Accounts) -> dict[str, Any]:
+    tariff, settlement = accounts.opening.tariff, accounts.settlement
+    if tariff is None:
+        return {}
+    amounts = {"list_price": tariff.list_price}
+    if settlement:
+        amounts |= {"refunds": tariff.surplus(settlement.pool), "shortfall": settlement.shortfall}
+    major = {key: to_major(amount, tariff.decimals) for key, amount in amounts.items()}
+    return major | {"decimals": tariff.decimals}
 
 
 def _of_the_model(outcome: Outcome) -> dict[str, Any]:
@@ -106,17 +145,23 @@ def _of_the_model(outcome: Outcome) -> dict[str, Any]:
 
 
 def _of_a_silo(
-    name: str, accounts: Accounts, alone: dict[str, float] | None, gain: Gain | None
+    name: str,
+    accounts: Accounts,
+    alone: dict[str, float] | None,
+    gain: Gain | None,
+    share: Share | None,
 ) -> SiloSummary:
-    account = accounts.silos[name]
+    account, decimals = accounts.silos[name], accounts.opening.decimals
     return SiloSummary(
         name=name,
         behaviour=account.enrolment.behaviour,
         status=account.status,
-        paid=to_major(account.paid),
-        held=to_major(account.held),
+        paid=to_major(account.paid, decimals),
+        held=to_major(account.held, decimals),
         contribution=account.contribution,
         reason=account.reason,
+        share=share.part if share else None,
+        share_error=share.error if share else None,
         alone=alone.get("accuracy", alone.get("loss")) if alone else None,
         alone_metrics=alone,
         gain=gain.amount if gain else None,

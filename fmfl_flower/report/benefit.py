@@ -47,11 +47,13 @@ def own_gain(outcome: Outcome, silo: str, *, entitled: bool) -> Iterator[str]:
     if gain is None:
         yield "No model was trained on your data alone, so your own gain was not measured."
     else:
-        yield f"A model trained on your data alone scored {score(measure, gain.alone)}."
+        yield f"The model that you trained on your data alone scored {score(measure, gain.alone)}."
     if not entitled:
         yield "You are not entitled to the final shared model, so its score is no gain of yours."
     elif gain:
         yield _verdict(gain)
+    if gain:
+        yield "This comparison has no effect on your share or your bill."
 
 
 def alternatives(measure: str, outcome: Outcome | Summary) -> Iterator[str]:

@@ -13,7 +13,6 @@ from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
 from fmfl_flower.ledger.records import Status
-from fmfl_flower.mechanism.terms import MINOR_UNITS
 from fmfl_flower.report.drawing import AMBER, BLUE, MUTED, RED, by_round, chart, data_url, label
 from fmfl_flower.report.history import Cell, History
 
@@ -37,11 +36,19 @@ def quality(axes: Axes, runs: Mapping[str, History], measure: str) -> None:
 
 @chart
 def balance(axes: Axes, history: History) -> None:
-    axes.plot(_major(history.revenues), color=BLUE, label="net revenue")
-    axes.plot(_major(history.costs), color=RED, linestyle="--", label="cost")
+    axes.plot(_major(history.revenues, history), color=BLUE, label="net revenue")
+    axes.plot(_major(history.costs, history), color=RED, linestyle="--", label="cost")
     axes.set_ylabel(f"Total so far, {label(history.opening.currency)}")
     _legend_above(axes)
     by_round(axes)
+
+
+@chart
+def progress(axes: Axes, history: History) -> None:
+    _curves(axes, {"": dict(enumerate(history.accounts.progress))})
+    axes.set_ylabel("Progress")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylim(0, 1.02)
 
 
 @chart
@@ -50,7 +57,7 @@ def surplus(axes: Axes, runs: Mapping[str, History]) -> None:
     _curves(
         axes,
         {
-            name: dict(enumerate(_major(history.revenues) - _major(history.costs)))
+            name: dict(enumerate(_major(np.subtract(history.revenues, history.costs), history)))
             for name, history in runs.items()
         },
     )
@@ -65,7 +72,7 @@ def prices(axes: Axes, history: History) -> None:
         for offer in silo.offers:
             amounts[offer.round].append(offer.amount)
     rounds = sorted(amounts)
-    quantiles = [np.percentile(_major(amounts[number]), (0, 50, 100)) for number in rounds]
+    quantiles = [np.percentile(_major(amounts[number], history), (0, 50, 100)) for number in rounds]
     low, middle, high = np.transpose(quantiles)
     axes.fill_between(rounds, low, high, color=BLUE, alpha=0.16, lw=0, label="lowest to highest")
     axes.plot(rounds, middle, color=BLUE, marker="." if len(rounds) < 40 else "", label="median")
@@ -77,7 +84,7 @@ def prices(axes: Axes, history: History) -> None:
 @chart
 def contribution_against_price(axes: Axes, history: History) -> None:
     offers = {
-        silo.name: np.array(valued) / (1, MINOR_UNITS)
+        silo.name: np.array(valued) / (1, 10**history.decimals)
         for silo in history.silos
         if (valued := silo.valued_offers)
     }
@@ -185,5 +192,5 @@ def _legend_above(axes: Axes) -> None:
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, borderpad=0, handletextpad=0.4)
 
 
-def _major(minor: object) -> NDArray[np.floating]:
-    return np.asarray(minor, dtype=float) / MINOR_UNITS
+def _major(minor: object, history: History) -> NDArray[np.floating]:
+    return np.asarray(minor, dtype=float) / 10**history.decimals

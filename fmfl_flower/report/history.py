@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +11,10 @@ from typing import NamedTuple
 from fmfl_flower.ledger.accounts import Account
 from fmfl_flower.ledger.gain import gains
 from fmfl_flower.ledger.reading import Reading
-from fmfl_flower.ledger.records import Adjustment, Event, Line, Reply, Round, Status
-from fmfl_flower.ledger.summary import entitled, natural_order
+from fmfl_flower.ledger.records import Adjustment, Event, Line, Reply, Round, Settlement, Status
+from fmfl_flower.ledger.summary import entitled, natural_order, shares
+from fmfl_flower.mechanism.settlement import Stake
+from fmfl_flower.report.billing import bill_parts
 from fmfl_flower.report.wording import money
 
 
@@ -81,7 +84,7 @@ class SiloHistory:
         if line.reply in BY_REPLY:
             self.troubles[line.reply].append(round_number)
         # A suspended silo cannot take its offer up.
-        if (offer := line.offer) and line.status is not Status.SUSPENDED:
+        if (offer := line.offer) and not offer.by_progress and line.status is not Status.SUSPENDED:
             basis = self.contribution
             if basis is not None:
                 basis = offer.figures.get("contribution", basis)
@@ -116,6 +119,7 @@ class History:
             self.hashes.append(row.hash)
             if row.number == 0:
                 self.began = self.ended = row.written
+                self._costs[0] = self.accounts.cost
             for name in self.accounts.silos.keys() - self._silos.keys():
                 self._silos[name] = SiloHistory(name, self.accounts.silos[name])
             if isinstance(row.entry, Round):
@@ -125,8 +129,11 @@ class History:
                 self.adjustments.append((self.accounts.rounds, row.entry))
                 self._revenues[-1] += row.entry.amount
                 self._silos[row.entry.silo].posted["credit"] += row.entry.amount
+            elif isinstance(row.entry, Settlement):
+                self._settle(row.entry)
         self.opening = self.accounts.opening
-        self.decimals = 2
+        self.decimals, self.tariff = self.opening.decimals, self.opening.tariff
+        self.shares = shares(self.accounts)
         self.outcome = self.accounts.closing.outcome if self.accounts.closing else None
         self.gains, self.entitled = gains(self.outcome), entitled(self.accounts.closing)
         self.by_name = [self._silos[name] for name in sorted(self._silos, key=natural_order)]
@@ -145,6 +152,35 @@ class History:
         for line in entry.lines:
             self._silos[line.silo].add(line, entry.round)
 
+    def _settle(self, entry: Settlement) -> None:
+        for bill in entry.lines:
+            self._revenues[-1] += bill.amount
+            for kind, total in bill_parts(bill).items():
+                self._silos[bill.silo].posted[kind] = total
+
+    def total(self, kind: str) -> int:
+        """Return what all the silos together were posted of one kind of amount."""
+        return sum(silo.posted[kind] for silo in self.silos)
+
+    @cached_property
+    def would_pay(self) -> dict[str, int]:
+        """The net bills that a run by value would have come to, had it not only observed."""
+        if not (self.tariff and self.opening.observe):
+            return {}
+        stakes, progress = {}, self.accounts.progress
+        for silo in self.silos:
+            # One that was suspended or left would have kept the last model that it was served.
+            served = [number for number, cell in silo.cells.items() if cell is Cell.SERVED]
+            got = (
+                progress
+                if silo.account.status is Status.ACTIVE
+                else progress[: max(served, default=1)]
+            )
+            charge = self.tariff.charge(max(got)) if silo.cells else 0
+            stakes[silo.name] = Stake(charge, silo.account.standing_credit)
+        _, portions = self.tariff.settle(stakes)
+        return {name: stakes[name].charge - p.discount - p.refund for name, p in portions.items()}
+
     def money(self, minor: int) -> str:
         return money(minor, self.decimals)
 
@@ -162,4 +198,5 @@ class History:
 
     @property
     def priced(self) -> bool:
+        """Whether the run has a price per round that was ever more than nothing."""
         return any(offer.amount for silo in self.silos for offer in silo.offers)

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from fmfl_flower.ledger.outcome import Outcome
 from fmfl_flower.ledger.records import Event, Reply, Status
+from fmfl_flower.mechanism.settlement import Tariff
 from fmfl_flower.report.benefit import WITHIN_NOISE, alternatives, is_doubtful, overall_gain
 from fmfl_flower.report.history import Change, History, SiloHistory
+from fmfl_flower.report.share import ShareExplanation
 from fmfl_flower.report.wording import MEASURES, counted, measure_name, score, sentence, spans
 
 MOST_CHANGES = 8
@@ -33,6 +35,9 @@ POSTED = {
     "price": "in prices",
     "catch-up": "in catch-up fees",
     "on delivery": "on delivery",
+    "progress": "for the model's progress",
+    "discount": "as its discount",
+    "refund": "as its refund",
     "credit": "in credits",
 }
 
@@ -60,13 +65,20 @@ def table_caption(history: History) -> Iterator[str]:
     if history.outcome and history.gains:
         lower = history.outcome.headline == "loss"
         yield (
-            "The score alone is that of a model trained on the member's own data only. The gain is "
-            f"how much {'lower' if lower else 'higher'} the shared model's score is."
+            "The score alone is that of a model which the member trained on its own data and sent "
+            "in. Nobody can check how it was trained, so it moves no money. The gain is how much "
+            f"{'lower' if lower else 'higher'} the shared model's score is."
         )
         if any(is_doubtful(gain) for gain in history.gains.values()):
             yield f"A gain marked “{WITHIN_NOISE}” could be due to the choice of test rows."
     elif history.accounts.closing:
         yield "No member trained a model alone in this run, so gains were not measured."
+    if history.shares:
+        uncertain = any(share.error for share in history.shares.values())
+        yield (
+            "The share is the member's part of all that was contributed"
+            f"{', ± one standard error' * uncertain}. A larger share lowers its bill."
+        )
     if any(silo.account.paid < 0 for silo in history.silos):
         yield "A negative bill is paid to the member."
 
@@ -145,6 +157,8 @@ def _standings(history: History) -> Finding:
 
 def _coverage(history: History) -> Finding:
     question, accounts = "Did the operator cover its costs?", history.accounts
+    if history.tariff:
+        return _coverage_by_value(question, history, history.tariff)
     cost = f"{history.money(accounts.cost)} {history.opening.currency}"
     if history.opening.observe:
         offered = sum(
@@ -168,9 +182,39 @@ def _coverage(history: History) -> Finding:
     )
 
 
+def _coverage_by_value(question: str, history: History, tariff: Tariff) -> Finding:
+    accounts, money = history.accounts, history.money
+    cost = f"{money(tariff.operator_cost)} {history.opening.currency}"
+    if history.opening.observe:
+        total = sum(history.would_pay.values())
+        detail = f"Its cost is {cost}, and the bills would have added up to {money(total)}."
+        return Finding(question, "Nobody was charged", detail)
+    if accounts.settlement is None:
+        detail = (
+            f"Its cost is {cost}. The members have been charged {money(accounts.revenue)} so far. "
+            "Their discounts and refunds follow when the run ends, or with fmfl settle."
+        )
+        return Finding(question, "Not settled yet", detail)
+    pool = accounts.settlement.pool
+    detail = f"Its cost was {cost}. After discounts, it took in {money(pool.prices)}"
+    detail += f" and refunded {money(refunds)}." if (refunds := tariff.surplus(pool)) else "."
+    if credited := history.total("credit"):
+        detail += f" It also granted {money(-credited)} in credits, at its own expense."
+    if accounts.settlement.shortfall:
+        detail += " It bears the shortfall. More members or a higher list price would narrow it."
+    if short := accounts.cost - accounts.revenue:
+        return Finding(question, f"No, {money(short)} short", detail, alarm=True)
+    return Finding(question, "Yes, exactly", detail)
+
+
 def story(silo: SiloHistory, history: History) -> list[str]:
     """Return a silo's story as paragraphs: what it did, how it was judged, and what it paid."""
-    parts = (_attendance(silo), _judgements(silo, history), _payments(silo, history))
+    parts = (
+        _attendance(silo),
+        _judgements(silo, history),
+        _share(silo, history),
+        _payments(silo, history),
+    )
     return [paragraph for part in parts if (paragraph := " ".join(part))]
 
 
@@ -211,12 +255,22 @@ def _judgements(silo: SiloHistory, history: History) -> Iterator[str]:
         yield sentence(f"Last on record: {reason}")
 
 
+def _share(silo: SiloHistory, history: History) -> Iterator[str]:
+    account = silo.account
+    if history.accounts.settlement and account.bill and account.status is not Status.SUSPENDED:
+        reasons = ShareExplanation(account.bill, account, history.opening).reasons()
+        yield f"Its statement says: “{' '.join(reasons)}”"
+
+
 def _payments(silo: SiloHistory, history: History) -> Iterator[str]:
     account, closing = silo.account, history.accounts.closing
     parts = [
         f"{history.money(silo.posted[k])} {words}" for k, words in POSTED.items() if silo.posted[k]
     ]
-    total = f"{'Paid' if account.paid >= 0 else 'Was paid'} {history.money(abs(account.paid))}"
+    verb = "Paid" if account.paid >= 0 else "Was paid"
+    if history.tariff and not history.accounts.settlement and account.paid > 0:
+        verb = "So far it is charged"
+    total = f"{verb} {history.money(abs(account.paid))}"
     total += f" {history.opening.currency}"
     yield f"{total}: {', '.join(parts)}." if len(parts) > 1 else f"{total}."
     if account.held:

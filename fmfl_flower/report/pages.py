@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fmfl_flower.ledger.files import FileKind
 from fmfl_flower.ledger.records import Status
-from fmfl_flower.report import benefit, narrative, wording
+from fmfl_flower.report import benefit, billing, narrative, wording
 from fmfl_flower.report.confusion import Confusion
 from fmfl_flower.report.history import Cell, History
 
@@ -35,6 +35,7 @@ def write_report(folder: str | Path) -> Path:
         confusion=Confusion(history.outcome.confusion if history.outcome else ()),
         places={silo.name: place for place, silo in enumerate(history.silos)},
         benefit=benefit,
+        billing=billing,
         suspended=history.having(Status.SUSPENDED),
         legend=[cell for cell in Cell if cell in shown],
         terms=_flat(history.opening.terms),

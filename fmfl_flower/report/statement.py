@@ -2,23 +2,45 @@
 
 import csv
 import io
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fmfl_flower.errors import FmflError
-from fmfl_flower.ledger.accounts import silo_records
+from fmfl_flower.ledger.accounts import Account, silo_records
 from fmfl_flower.ledger.extract import read_extract
 from fmfl_flower.ledger.files import FileKind
 from fmfl_flower.ledger.reading import Reading
-from fmfl_flower.ledger.records import Adjustment, Closing, Event, Line, Offer, Opening
-from fmfl_flower.ledger.summary import entitled
+from fmfl_flower.ledger.records import (
+    Adjustment,
+    Bill,
+    Closing,
+    Enrolment,
+    Event,
+    Line,
+    Offer,
+    Opening,
+    SiloRecord,
+)
+from fmfl_flower.ledger.summary import entitled, natural_order
 from fmfl_flower.report.benefit import own_gain
-from fmfl_flower.report.wording import counted, exact, file_stem, inert
+from fmfl_flower.report.billing import NOT_SETTLED, bill_parts, own_bill
+from fmfl_flower.report.share import ShareExplanation
+from fmfl_flower.report.wording import counted, exact, file_stem, inert, percent
 
 STATEMENT_FILE = FileKind("a statement", '\ufeff"silo","currency","round","written",'.encode())
-DUE = ("price", "catch_up", "on_delivery", "credit", "paid")
-AMOUNTS = (*DUE, "total_paid", "held")
+COLUMNS = {  # by the kind of amount
+    "price": "price",
+    "progress": "price",
+    "catch-up": "catch_up",
+    "on delivery": "on_delivery",
+    "credit": "credit",
+    "discount": "discount",
+    "refund": "refund",
+}
+AMOUNTS = {*COLUMNS.values(), "paid", "total_paid", "held"}
 
 
 class StatementRow(NamedTuple):
@@ -27,75 +49,131 @@ class StatementRow(NamedTuple):
     round: int
     written: str
     event: str
-    status: str
-    contribution: float | None
-    price: int
-    catch_up: int
-    on_delivery: int
-    credit: int
-    paid: int
-    total_paid: int
-    held: int
-    why: str
+    status: str = ""
+    contribution: float | None = None
+    price: int = 0
+    catch_up: int = 0
+    on_delivery: int = 0
+    credit: int = 0
+    paid: int = 0
+    total_paid: int = 0
+    held: int = 0
+    why: str = ""
+    discount: int = 0
+    refund: int = 0
 
 
 class Statement:
     def __init__(self, silo: str, opening: Opening) -> None:
-        self.silo = silo
-        self.currency = opening.currency
-        self.observe = opening.observe
+        self.silo, self.opening = silo, opening
+        self.currency, self.decimals = opening.currency, opening.decimals
         self.rows: list[StatementRow] = []
-        self.paid = self.held = 0
-        self.decimals = 2
         self.answers: dict[str, str] = {}  # to a member's questions about the whole run
-        self._offer: Offer | None = None
+        self._account = Account("", Enrolment())
+        self._totals = Counter[str]()  # by the kind of amount
+        self._bill: Bill | None = None  # unless a later round has outdated it
 
-    def add(self, record: Line | Adjustment, *, round: int, written: str) -> None:
-        due = {"price": 0, "catch-up": 0, "on delivery": 0, "credit": 0}
-        facts: tuple[str, str, float | None]
+    @property
+    def paid(self) -> int:
+        return self._totals.total()
+
+    @property
+    def held(self) -> int:
+        return self._account.held
+
+    def add(self, record: SiloRecord, *, round: int, written: str) -> None:
+        last = self._account.line
+        # A statement needs the account's standing and money, and not its digest.
+        self._account.enter(record, "", entry=0, entry_hash="", round=round)
+        row = StatementRow(round, written, "")
         if isinstance(record, Adjustment):
-            due["credit"] = record.amount
-            facts, why = (record.kind, "", None), record.reason
+            self._post(
+                row._replace(event=record.kind, why=record.reason), {"credit": record.amount}
+            )
+        elif isinstance(record, Bill):
+            self._settle(row, record)
         else:
+            due = Counter[str]()
             for posting in record.postings:
-                if posting.held:
-                    self.held += posting.amount
-                else:
-                    due[posting.kind] += posting.amount
-                    self.held -= posting.amount if posting.round < round else 0
-            facts = (record.event.value, record.status.value, record.contribution)
-            why = "; ".join(filter(None, self._reasons(record, round)))
-            self._offer = record.offer
-        price, catch_up, on_delivery, credit = due.values()
-        paid = price + catch_up + on_delivery + credit
-        self.paid += paid
-        amounts = (price, catch_up, on_delivery, credit, paid, self.paid, self.held)
-        self.rows.append(StatementRow._make((round, written, *facts, *amounts, why)))
+                due[posting.kind] += 0 if posting.held else posting.amount
+            row = row._replace(
+                event=record.event.value,
+                status=record.status.value,
+                contribution=record.contribution,
+                why="; ".join(filter(None, self._reasons(record, last, round))),
+            )
+            self._post(row, due)
+            self._bill = None
 
     def close(self, closing: Closing | None) -> None:
+        account, opening = self._account, self.opening
         if closing and (outcome := closing.outcome):
             gain = own_gain(outcome, self.silo, entitled=self.silo in entitled(closing))
             self.answers["What did you gain?"] = " ".join([*gain, *outcome.notes])
+        if closing and self._bill:
+            told = own_bill(self._bill, opening, credited=account.credited)
+            self.answers["What do you pay?"] = " ".join(told)
+            self.answers |= ShareExplanation(self._bill, account, opening).answers()
+        elif opening.tariff and not opening.observe and account.line:
+            self.answers["What do you pay?"] = NOT_SETTLED
 
-    def _reasons(self, line: Line, round: int) -> Iterable[str]:
-        offer = self._offer
+    def _post(self, row: StatementRow, due: Mapping[str, int]) -> None:
+        self._totals.update(due)
+        cells: dict[str, Any] = {COLUMNS[kind]: amount for kind, amount in due.items()}
+        cells |= {"paid": sum(due.values()), "total_paid": self.paid, "held": self.held}
+        self.rows.append(row._replace(**cells))
+
+    def _settle(self, row: StatementRow, bill: Bill) -> None:
+        """Add a row for each part of the bill that differs from what has been posted."""
+        share = f"for a share of {percent(bill.share)}"
+        told = {
+            "progress": ("final model", f"its progress is {bill.progress:.1%}"),
+            "discount": ("discount", share),
+            "refund": ("refund", f"of the takings beyond the operator's cost, {share}"),
+        }
+        for kind, total in bill_parts(bill).items():
+            event, why = told[kind]
+            if kind != "progress" and self._totals[kind]:
+                why = f"settled again: {self._exact(-total)} in all, {share}"
+            if change := total - self._totals[kind]:
+                self._post(row._replace(event=event, why=why), {kind: change})
+        self._bill = bill
+
+    def _reasons(self, line: Line, last: Line | None, round: int) -> Iterable[str]:
+        if self.opening.tariff:
+            yield from self._by_value(line)
+        else:
+            yield from self._per_round(line, last.offer if last else None, round)
+        if line.event.sends_start and all(posting.round < round for posting in line.postings):
+            yield "free of charge"
+        if any(posting.held for posting in line.postings) or (line.held and line.sent is not None):
+            yield "the charge is held until it is heard from"
+        yield line.reason
+
+    def _by_value(self, line: Line) -> Iterable[str]:
+        if line.replaced:
+            yield "it is back under another name, which takes over its charges"
+        elif line.postings:
+            yield f"the model's progress rose to {line.progress:.1%}"
+        elif line.event is Event.SERVED and not (line.held or self.opening.observe):
+            yield "no new progress to pay for"
+
+    def _per_round(self, line: Line, offer: Offer | None, round: int) -> Iterable[str]:
         for earlier in sorted({p.round for p in line.postings if p.round < round}):
             yield f"what was held since round {earlier} fell due"
         if offer and line.event is Event.SERVED:
-            if self.observe:
-                yield f"it would have paid {exact(offer.price + offer.on_delivery)}"
+            if self.opening.observe:
+                yield f"it would have paid {self._exact(offer.price + offer.on_delivery)}"
             yield offer.reason
             if offer.catch_up:
                 yield f"catch-up fee for {counted(offer.missed, 'missed round')}"
-            if offer.on_delivery and not self.observe:
+            if offer.on_delivery and not self.opening.observe:
                 yield f"delivered {line.delivered:.0%}"
-        if line.event in (Event.FIRST_CONTACT, Event.AUDITED):
-            yield "free of charge"
-        if any(posting.held for posting in line.postings):
-            yield "the charge is held until it is heard from"
         if line.missed_fee:
-            yield f"{exact(line.missed_fee)} is added to its next catch-up fee"
-        yield line.reason
+            yield f"{self._exact(line.missed_fee)} is added to its next catch-up fee"
+
+    def _exact(self, minor: int) -> Decimal:
+        return exact(minor, self.decimals)
 
     def csv(self) -> str:
         """Return it for a spreadsheet, which needs the byte-order mark to read it as UTF-8."""
@@ -103,18 +181,18 @@ class Statement:
         table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
         table.writerow(["silo", "currency", *StatementRow._fields])
         for row in (*self.rows, *self._answer_rows()):
-            cells = (
-                exact(v, self.decimals) if k in AMOUNTS else v for k, v in row._asdict().items()
-            )
+            cells = (self._exact(v) if k in AMOUNTS else v for k, v in row._asdict().items())
             table.writerow(map(inert, (self.silo, self.currency, *cells)))
         return "\ufeff" + text.getvalue()
 
     def _answer_rows(self) -> Iterable[StatementRow]:
         """Return the answers as last rows, which add nothing to any sum."""
-        nothing: dict[str, Any] = dict.fromkeys(DUE, 0)
         for last in self.rows[-1:]:
+            note = StatementRow(
+                last.round, last.written, "note", total_paid=self.paid, held=self.held
+            )
             for question, answer in self.answers.items():
-                yield last._replace(event="note", why=f"{question} {answer}", **nothing)
+                yield note._replace(why=f"{question} {answer}")
 
     @property
     def file_name(self) -> str:
@@ -146,4 +224,4 @@ def read_statements(source: str | Path, silo: str | None = None) -> list[Stateme
         accounts.known(silo)
     for statement in statements.values():
         statement.close(accounts.closing)
-    return list(statements.values())
+    return [statements[name] for name in sorted(statements, key=natural_order)]

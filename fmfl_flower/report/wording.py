@@ -16,13 +16,18 @@ MEASURES = {
 IN_PERCENT = ("accuracy", "f1_macro", "exact_match")
 
 
-def exact(minor: int, decimals: int = 2) -> Decimal:
+def exact(minor: int, decimals: int) -> Decimal:
     """Return minor units as an amount of currency, without passing through a float."""
     return Decimal(minor).scaleb(-decimals)
 
 
 def money(minor: int, decimals: int = 2) -> str:
     return f"{exact(minor, decimals):,}".replace("-", "−")
+
+
+def percent(part: float) -> str:
+    """Return a share, with a further decimal where it is small, as among hundreds of members."""
+    return f"{part:.2%}" if 0 < part < 0.01 else f"{part:.1%}"
 
 
 def measure_name(measure: str) -> str:

@@ -2,6 +2,8 @@
 
 from fmfl_flower.ledger.book import Ledger
 from fmfl_flower.ledger.outcome import ConfusionCell, Outcome, SampleAnswer
+from fmfl_flower.ledger.records import Closing, Settlement
+from tests.books.drafts import forge
 
 
 def cells(matrix, names=None):
@@ -49,3 +51,8 @@ def close_with(run, outcome):
     with Ledger(run, resume=True) as ledger:
         ledger.finish(ledger.closing.model_copy(update={"outcome": outcome}))
     return run
+
+
+def unsettled(run, target):
+    """Return a copy of a run as it was just before it closed."""
+    return forge(run, target, lambda e: None if isinstance(e, Closing | Settlement) else e)

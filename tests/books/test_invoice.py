@@ -13,11 +13,11 @@ from fmfl_flower.invoicing.bills import converted
 from fmfl_flower.invoicing.documents import rounded, taxed
 from fmfl_flower.ledger.acts import credit
 from fmfl_flower.ledger.chain import BrokenBooks
-from fmfl_flower.ledger.records import Closing
 from fmfl_flower.ledger.summary import summarise
 from fmfl_flower.ledger.verify import verify
 from fmfl_flower.mechanism.registry import BUILT_IN
 from tests.books.drafts import editing, forge
+from tests.books.outcomes import unsettled
 from tests.books.test_gain import words_of
 from tests.books.toy import SILOS, federate
 
@@ -154,10 +154,11 @@ def test_without_settings_there_are_drafts_and_a_file_to_fill_in(run, fmfl, bill
 
 
 def test_an_unfinished_run_gets_only_drafts(run, tmp_path, fmfl):
-    going = forge(run, tmp_path / "going", lambda e: None if isinstance(e, Closing) else e)
-    with pytest.raises(FmflError, match="not final"):
+    going = unsettled(run, tmp_path / "going")
+    with pytest.raises(FmflError, match=r"not final.*fmfl settle"):
         fmfl("invoice", going)
     assert "Wrote 7 drafts" in fmfl("invoice", going, "--draft")
+    assert "your discount and refund will be taken off" in pages_for(going, "elm")[0]
 
 
 def test_books_that_do_not_verify_are_not_billed(run, tmp_path, fmfl):

@@ -108,7 +108,7 @@ def test_a_real_runs_report_says_who_was_suspended_and_why(run, fmfl):
     assert "1 of 7 members" in top
     assert re.search(r">free<.*\n.*Suspended in round \d+: .*unchanged", top)
     assert "the operator credited it 1.25: our server was slow" in page
-    assert page.count("<img") == 5
+    assert page.count("<img") == 3
 
 
 def test_a_report_can_be_drawn_while_the_run_is_going(tmp_path):

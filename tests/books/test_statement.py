@@ -60,7 +60,8 @@ def test_one_file_never_holds_several_silos(run, tmp_path, fmfl):
     with pytest.raises(FmflError, match="no silo 'oak'"):
         fmfl("statement", run, "oak")
     fmfl("statement", run, "elm", "--csv", tmp_path / "elm.csv")
-    assert len(rows_of(tmp_path / "elm.csv")) == 12
+    events = [row["event"] for row in rows_of(tmp_path / "elm.csv")]
+    assert events[12:] == ["final model", "discount", "refund", "note", "note", "note"]
 
 
 def test_awkward_names_and_reasons_stay_text(tmp_path, fmfl):
