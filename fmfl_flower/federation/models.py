@@ -1,5 +1,6 @@
 """A model as named arrays, and the flat vectors in which mechanisms see it."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -59,9 +60,9 @@ class Layout:
 
     def rounding(self, model: Model) -> float:
         """Return how far rounding alone can move this model, in single precision at best."""
-        epsilon = max(float(np.finfo(model[key].dtype).eps) for key in self._spans)
-        magnitude = np.linalg.norm([length(model[key].ravel()) for key in self._spans])
-        return max(epsilon, float(np.finfo(np.float32).eps)) * float(magnitude)
+        single = float(np.finfo(np.float32).eps)
+        arrays = (model[key].ravel() for key in self._spans)
+        return math.hypot(*(max(float(np.finfo(a.dtype).eps), single) * length(a) for a in arrays))
 
     def restore(self, stored: bytes) -> Model:
         arrays = safetensors.numpy.load(stored)

@@ -32,5 +32,6 @@ def register(
             weight=weight,
             agreed_cost=enrolment.agreed_cost,
             declared=account.bid | enrolment.declared,
+            asked=None if account.first_configs is None else repr(account.first_configs),
         )
     return silos

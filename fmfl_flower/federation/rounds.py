@@ -41,6 +41,8 @@ class Dispatch:
 class OpenRound:
     """Create it, send `dispatches`, `review` the replies, aggregate what it returns, `settle`.
 
+    If there are `audits`, send those first, in an exchange of their own, and `take_audits`.
+
     `chosen` holds the silos that the inner strategy sampled, with the configs it meant for each.
     `unnamed` are the connected silos that are known only by a node id.
     """
@@ -81,6 +83,19 @@ class OpenRound:
             # A client that knows nothing of offers would fail on a message without arrays.
             or (federation.gated and turn.account.answers_offers and name in connected)
         }
+        self.audits = {
+            name: self._audit(turn) for name, turn in self.turns.items() if turn.audited_too
+        }
+        self._answers: dict[str, Update] = {}
+        self._audit_faults: dict[str, str] = {}
+
+    def take_audits(self, replies: Mapping[str, RawReply]) -> None:
+        """Measure the answers to `audits`. They go to the mechanism, and never into the model."""
+        asked = {name: replies[name] for name in self.audits if name in replies}
+        sound, self._audit_faults = check_replies(asked, self._federation.layout.shapes)
+        for name, reply in sound.items():
+            self._answers[name] = self._update(reply, self._perturbed_start)
+        self.audits = {}
 
     def review(self, replies: Mapping[str, RawReply]) -> dict[str, SoundReply]:
         """Measure the replies, and return those to aggregate, bounded and sorted by name."""
@@ -123,7 +138,7 @@ class OpenRound:
         lines = [self._line(turn, fee) for turn in self.turns.values()]
         federation.commit(self.number, model, lines, cost=cost, note=note)
         # The face keeps this round for its evaluation, which needs none of the models in it.
-        self.dispatches, self._model = {}, model
+        self.dispatches, self._answers, self._model = {}, {}, model
         self.__dict__.pop("_perturbed_start", None)
 
     def may_evaluate(self, name: str) -> bool:
@@ -171,9 +186,10 @@ class OpenRound:
         )
         turns = {}
         for name, outcome in outcomes.items():
-            account = accounts[name]
-            event, reason = outcome or after_screening(account, admissions.get(name, Admission()))
-            turns[name] = Turn(name, account, event, [reason])
+            account, admission = accounts[name], admissions.get(name, Admission())
+            event, reason = outcome or after_screening(account, admission)
+            audited = admission.audit and event is Event.SERVED
+            turns[name] = Turn(name, account, event, [reason], audited_too=audited)
         return turns
 
     def _charge(self, newcomers: list[str]) -> None:
@@ -234,6 +250,18 @@ class OpenRound:
         own = turn.account.first_configs
         return Dispatch(notice, self._sent(turn), own and self._starting.configs_for(own))
 
+    def _audit(self, turn: Turn) -> Dispatch:
+        """The offer and the receipt go with the round's own message."""
+        notice = self._federation.notice(turn.name, self.number, Cargo.START)
+        notice = notice.model_copy(update={"offer": None, "receipt": None})
+        own = turn.account.first_configs
+        return Dispatch(notice, self._perturbed_start, own and self._starting.configs_for(own))
+
+    def _update(self, reply: SoundReply, sent: Model) -> Update:
+        vector = self._federation.layout.difference(reply.model, sent)
+        claims = finite(reply.metrics, MOST_CLAIMS)
+        return Update(vector=vector, norm=length(vector), claims=claims, examples=reply.examples)
+
     def _sent(self, turn: Turn) -> Model:
         if turn.event is Event.AUDITED:
             return self._perturbed_start
@@ -273,12 +301,11 @@ class OpenRound:
                 account.answer = STANDING_ORDER
 
     def _evidence(self, sound: Mapping[str, SoundReply], faults: Mapping[str, str]) -> Evidence:
-        layout, live, audits = self._federation.layout, {}, {}
+        layout, live, audits = self._federation.layout, {}, dict(self._answers)
         for name, reply in sound.items():
             turn = self.turns[name]
-            turn.claims = finite(reply.metrics, MOST_CLAIMS)
-            vector = layout.difference(reply.model, self._sent(turn))
-            update = Update(vector=vector, norm=length(vector), claims=turn.claims)
+            update = self._update(reply, self._sent(turn))
+            turn.claims = update.claims
             if not math.isfinite(update.norm):
                 continue  # only when observing, which lets a bad reply spoil the model
             # In round 1 the starting checkpoint is the current model.
@@ -296,6 +323,7 @@ class OpenRound:
             bought={name: turn.bought.figures for name, turn in turns if turn.bought},
             absent={n for n, turn in turns if turn.account.silent and self._is_due_to_answer(turn)},
             malformed=faults,
+            audit_faults=self._audit_faults,
             declined={name for name, turn in turns if turn.event is Event.DECLINED},
             current=self._federation.referee(self._model),
             start=self._federation.start_referee,

@@ -26,6 +26,7 @@ class Turn:
     account: Account
     event: Event
     notes: list[str] = field(default_factory=list)
+    audited_too: bool = False  # beside its work
     bought: Offer | None = None
     missed: int = 0  # the rounds added to its arrears in this one
     reply: Reply = Reply.NOT_ASKED
@@ -168,7 +169,8 @@ def after_screening(account: Account, admission: Admission) -> tuple[Event, str]
         # Sending the model again would run up charges on a node that may be down.
         return Event.AUDITED, "it gets the starting checkpoint until it replies again"
     if not account.accepted:
-        return Event.IDLE, admission.reason or "it holds no offer for this round"
+        reason = "" if admission.audit else admission.reason
+        return Event.IDLE, reason or "it holds no offer for this round"
     return Event.SERVED, admission.reason
 
 

@@ -21,7 +21,8 @@ class Silo:
 
     `size` is its example count, fixed at enrolment or first contact, and `weight` is that count
     after bounding; both are None until then. `declared` holds the types that the operator
-    enrolled and the silo's latest bid.
+    enrolled and the silo's latest bid. `asked` is the same for silos whose strategy gave them the
+    same config at first contact.
     """
 
     name: str
@@ -29,18 +30,21 @@ class Silo:
     weight: float | None = None
     agreed_cost: float = 1.0
     declared: Figures = field(default_factory=dict)
+    asked: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Update:
     """A well-formed reply: the returned parameters less the sent ones, as one flat vector.
 
-    `claims` are the metrics that the silo reported. Nothing vouches for them.
+    `claims` are the metrics that the silo reported, and `examples` its count in this reply.
+    Nothing vouches for them.
     """
 
     vector: Vector
     norm: float
     claims: Figures = field(default_factory=dict)
+    examples: float | None = None
 
 
 class Referee(Protocol):
@@ -68,7 +72,8 @@ class Evidence:
 
     `live` updates were trained from the current model, which `current` judges. `audits` were
     trained from the starting checkpoint, which `start` judges; a first contact is among them,
-    and in round 1 every update is in both. The referees are None without validation data.
+    and in round 1 every update is in both. A silo that is audited beside its work has another
+    update in each, or a fault in `audit_faults`. The referees are None without validation data.
 
     `bought` holds the figures of the quote under which each paying silo was served. `absent`
     silos were due to answer and did not; `malformed` maps the unreadable replies to their
@@ -83,6 +88,7 @@ class Evidence:
     bought: Mapping[str, Figures] = field(default_factory=dict)
     absent: Set[str] = frozenset()
     malformed: Mapping[str, str] = field(default_factory=dict)
+    audit_faults: Mapping[str, str] = field(default_factory=dict)
     declined: Set[str] = frozenset()
     current: Referee | None = None
     start: Referee | None = None

@@ -21,8 +21,11 @@ class Action(StrEnum):
 
 @dataclass(frozen=True)
 class Admission:
+    """With `audit`, a silo that is served also gets the starting checkpoint, just before."""
+
     action: Action = Action.SERVE
     reason: str = ""
+    audit: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,6 +34,7 @@ from fmfl_flower.strategy.inner import aggregate_safely, noise_scaled_to, regist
 
 CONFIG = "config"
 DELIVERY_TIMEOUT = 600
+AUDIT_TIMEOUT = 3600  # the legacy server does not tell a strategy its own
 
 
 class LegacyIncentiveStrategy(Strategy):
@@ -107,6 +108,8 @@ class LegacyIncentiveStrategy(Strategy):
             self._round.settle(None)
         if self.federation.setup.observe:
             return instructions
+        if self._round.audits:
+            self._audit(self._round, chosen)
         return [(self._proxies[n], _fit_ins(chosen.get(n), d)) for n, d in dispatches.items()]
 
     def aggregate_fit(
@@ -205,6 +208,21 @@ class LegacyIncentiveStrategy(Strategy):
         names = self._find_names(grid) if grid else {}
         self._names = {p.cid: names.get(getattr(p, "node_id", -1), p.cid) for p in proxies}
         self._proxies = {self._names[proxy.cid]: proxy for proxy in proxies}
+
+    def _audit(self, held: OpenRound, meant: Mapping[str, FitIns]) -> None:
+        """Audits go first, so that a client which keeps state ends the round on the live model."""
+        with ThreadPoolExecutor() as pool:
+            calls = {
+                name: pool.submit(
+                    self._proxies[name].fit,
+                    _fit_ins(meant[name], audit),
+                    AUDIT_TIMEOUT,
+                    held.number,
+                )
+                for name, audit in held.audits.items()
+            }
+        results = {name: call.result() for name, call in calls.items() if not call.exception()}
+        held.take_audits({n: _raw(res) for n, res in results.items() if res.status.code is Code.OK})
 
     def _deliver(
         self, notices: Mapping[str, Notice], pattern: EvaluateIns | None, evaluators: set[str]

@@ -126,6 +126,8 @@ class IncentiveStrategy(Strategy):
             return self._lasting(messages)
         if messages:
             self._train_type = messages[0].metadata.message_type
+        if self._round.audits:
+            self._audit(self._round, chosen, grid)
         outgoing = []
         for name, dispatch in self._round.dispatches.items():
             if dispatch.notice.cargo is Cargo.NOTHING:
@@ -192,6 +194,19 @@ class IncentiveStrategy(Strategy):
         with federation.ledger:
             federation.finish(holders | self._deliver(grid, federation.last_notices(), holders))
         self._deliver(grid, federation.bills(), holders)
+
+    def _audit(self, held: OpenRound, meant: Mapping[str, Message], grid: Grid) -> None:
+        """Audits go first, so that a client which keeps state ends the round on the live model."""
+        messages = [
+            Message(
+                outgoing_content(meant[name].content, dispatch),
+                meant[name].metadata.dst_node_id,
+                meant[name].metadata.message_type,
+            )
+            for name, dispatch in held.audits.items()
+        ]
+        replies = grid.send_and_receive(self._lasting(messages), timeout=self._timeout)
+        held.take_audits(Inbox(replies, self._names, self._weight_key, with_arrays=True).raw)
 
     def _deliver(self, grid: Grid, notices: Mapping[str, Notice], holders: Set[str]) -> Set[str]:
         """Send closing messages, and return who answered. `holders` have the final model."""
