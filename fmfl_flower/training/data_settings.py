@@ -31,7 +31,7 @@ class DataSettings(Frozen):
     task: Kind | None = Field(
         default=None,
         description="The kind of task. By default it follows from the columns. Naming a "
-        "classification also says that labels such as 0.5 or a|b are classes as they stand.",
+        "classification also says that labels such as 0.5 or a;b are classes as they stand.",
     )
     input_column: str | None = Field(
         default=None, description="The column of images, texts, prompts or chat messages."
