@@ -137,8 +137,8 @@ class Server:
     def run(self) -> Summary:
         """Run the federation on the grid, and write its books, adapter and report."""
         settings, federation = self.settings, self._federation
-        require_same_inputs(self._inputs(), self.out)
         with federation.ledger, lasting_reputation(settings.reputation, federation.mechanism):
+            require_same_inputs(self._inputs(), self.out)
             # Beginning refuses a resume with other settings, so nothing is written before it.
             federation.planned_rounds = settings.rounds
             federation.begin({"adapter": self._untuned})

@@ -204,26 +204,35 @@ class Trainer:
     def features(self, adapter: Vector, shard: Shard) -> NDArray[np.float32] | None:
         """(rows, width): the inputs of the layer that gives the logits, `layers.output[0]`.
 
-        None unless there is one such layer, and it is applied once to each example.
+        A causal model applies that layer to every token and keeps one result, so an example's
+        features are those that gave its logits. None if there are none such, or two such layers.
         """
         if len(self.layers.output) != 1:
             return None
         (name,) = self.layers.output
-        width = self.layout.shapes[f"{name}.weight"][1]
-        features = np.empty((len(shard), width), np.float32)
-        seen: list[Tensor] = []
+        # A head of zeros would give every token the same logits.
+        adapter = adapter.copy()
+        weight = self.layout.unpack(adapter)[f"{name}.weight"]
+        weight[:] = np.random.default_rng(0).normal(size=weight.shape)
+        features = np.empty((len(shard), weight.shape[1]), np.float32)
+        seen: list[tuple[Tensor, Tensor]] = []
         layer = self.adapted.model.get_submodule(name)
         with (
             self._working([adapter]),
-            layer.register_forward_pre_hook(lambda _, x: seen.append(x[0].reshape(-1, width))),
+            layer.register_forward_hook(lambda _, x, y: seen.append((x[0], y))),
         ):
             for _, picks, adapters, batch in self._sweep([(adapter, shard)]):
                 seen.clear()
-                self._engine.logits(adapters, batch)
-                inputs = torch.cat(seen).float().cpu().numpy()
-                if len(inputs) != batch.targets.numel():
+                logits = self._engine.logits(adapters, batch).flatten(0, 1)
+                inputs, outputs = (
+                    torch.cat([call.flatten(0, -2) for call in calls])
+                    for calls in zip(*seen, strict=True)
+                )
+                gaps, places = torch.cdist(logits, outputs, p=math.inf).min(dim=1)
+                if not (gaps <= 1e-5 * logits.norm(dim=1)).all():
                     return None
-                for pick, values in zip(picks, np.split(inputs, len(picks)), strict=True):
+                parts = np.split(inputs[places].float().cpu().numpy(), len(picks))
+                for pick, values in zip(picks, parts, strict=True):
                     features[pick.rows] = values[: len(pick.rows)]
         return features
 

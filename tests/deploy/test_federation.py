@@ -15,6 +15,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 from typer.testing import CliRunner
 
+from benchmarks.training_models import save_random_model
 from fmfl_flower import IncentiveStrategy
 from fmfl_flower.cli import app
 from fmfl_flower.deploy import operate
@@ -33,6 +34,10 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.keys import operator_key, public_hex
 from fmfl_flower.settings import load_settings
 from fmfl_flower.simulation.grid import LocalGrid
+from fmfl_flower.training.export import export
+from fmfl_flower.training.settings import ModelSettings, TrainSettings
+from fmfl_flower.training.task import TaskSpec
+from fmfl_flower.training.trainer import Trainer
 from tests.books.drafts import write
 
 
@@ -268,3 +273,23 @@ def test_a_run_in_which_every_silo_failed_is_no_success(tmp_path):
 
     with pytest.raises(FmflError, match="is untrained"):
         operate.require_trained(tmp_path)
+
+
+def test_an_earlier_runs_model_reaches_the_operator_and_no_bundle(tmp_path, validation):
+    kind, shape = "text-classification", {"hidden_size": 8, "num_attention_heads": 1}
+    base = save_random_model(tmp_path / "base", kind, "bert", num_hidden_layers=1, **shape)
+    task = TaskSpec(kind=kind, classes=("bad", "good"))
+    trainer = Trainer(ModelSettings(name=base), TrainSettings(), task)
+    trainer.save(trainer.initial_adapter(0) + 1, tmp_path / "first")
+    export(tmp_path / "first", tmp_path / "merged")
+    create = ["create", "--address", "fl.example.org", "--validation", validation]
+    with pytest.raises(FmflError, match="Name it in start_from"):
+        fmfl(*create, "--dir", tmp_path / "leaky", f"--set=model.name={tmp_path / 'merged'}")
+
+    folder = tmp_path / "federation"
+    fmfl(*create, "--dir", folder, f"--set=start_from={tmp_path / 'merged'}")
+    settings = tomllib.loads((folder / "settings/run.toml").read_text())
+    assert (folder / settings["start_from"][1:] / "adapter_model.safetensors").is_file()
+    bundle = add_silo(Federation(folder), "newcomer")
+    [weights] = bundle.rglob("*.safetensors")
+    assert weights.read_bytes() == (tmp_path / "base/model.safetensors").read_bytes()

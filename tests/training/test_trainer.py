@@ -51,19 +51,16 @@ def test_gradient_predicts_the_change_in_loss(bench, model):
     assert up.loss - down.loss == pytest.approx(2 * gradient @ step, rel=0.01)
 
 
-@pytest.mark.parametrize("model", [(), ("text-classification", "roberta")])
+@pytest.mark.parametrize(
+    "model", [(), ("text-classification", "roberta"), ("text-classification", "gpt2")]
+)
 def test_features_are_what_the_output_layer_turns_into_logits(bench, model):
     made = bench(*model)
     trainer, (layer,) = made.trainer, made.trainer.layers.output
     tensors = trainer.layout.unpack(made.adapter)
     features = trainer.features(made.adapter, made.shard)
-    logits = features @ tensors[f"{layer}.weight"].T + tensors[f"{layer}.bias"]
+    logits = features @ tensors[f"{layer}.weight"].T + tensors.get(f"{layer}.bias", 0)
     np.testing.assert_allclose(logits, trainer.logits(made.adapter, made.shard), atol=1e-5)
-
-
-def test_a_head_that_scores_every_token_has_no_features(bench):
-    made = bench("text-classification", "gpt2")
-    assert made.trainer.features(made.adapter, made.shard) is None
 
 
 def test_flipping_labels_trains_on_the_next_class(full_batch):
