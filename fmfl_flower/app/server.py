@@ -146,6 +146,8 @@ class Server:
                 replace_file(self.out / name, text)
             if completed := federation.memory.completed:
                 self._restore(completed)
+            if quote := settings.mechanism.quote(len(self.enrolments)):
+                self.on_note(quote)
             self._progress = Progress(settings.rounds)
             with tracking(settings.track, self.out) as self._log:
                 start = pack(self._untuned)
