@@ -222,7 +222,7 @@ class Credits(State):
             firsts = _stacked([record.first_lesson for record in records])
             wholes = _stacked([record.lessons for record in records])
             found = syllabus.worth(firsts, wholes, sizes=facts["claimed_data"], counted=counted)
-            basis, facts = "labels", facts | found.facts()
+            basis, facts = "labels", facts | vars(found)
         else:
             # Nothing can bear a size out, so only the root of its bounded weight counts.
             facts["value"] = np.sqrt([silo.weight or 1.0 for silo in silos.values()])

@@ -6,8 +6,7 @@ as well as the change in that class's logit correlates with membership of the cl
 update, repeating rows or claiming more of them changes no correlation.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +15,13 @@ from fmfl_flower.mechanism.evidence import Vector
 
 FOLDS = 8  # of the validation rows; leaving each out in turn gives the standard errors
 MOST_NUMBERS, MOST_ROWS = 2**14, 1024  # in a lesson; further rows are folded into these
-# Like members' scores differ by about this share, by the luck of their rows. Differences of that
-# size count at this weight, and larger ones in full.
-LUCK, WEIGHT_OF_LUCK = 0.25, 0.3
-MOST_GROWTH = 1.15  # of a member's worth, from its first contact on
-SIZE_TOLERANCE = 1.2  # a stated size is borne out up to this multiple of the measured one
-SIZE_BONUS = 1.0  # average scores, for each average member's data beyond the tolerance
+# How far later rounds can raise a member's score and its measured data above their first values.
+SCORE_GROWTH, DATA_GROWTH = 1.15, 2.0
+# Like members' log scores differ by up to this much, by the luck of their rows and batches.
+LUCK = 0.5
+# What a gap from the median score counts for: within luck, and beyond it below and above.
+WEIGHT_OF_LUCK, WEIGHT_BELOW, WEIGHT_ABOVE = 0.2, 1.0, 0.5
+LARGE = 2.0  # times the average member's data; from here on, worth grows in step with data
 LEAST_NOISE = 0.01  # pooled lessons are taken to be this much better than the best alone
 TINY = 1e-12
 
@@ -30,15 +30,21 @@ TINY = 1e-12
 class Worth:
     """One figure a member in each array. `value` averages 1 over the members that count."""
 
-    value: Vector  # on all the folds, then on all but each one
+    value: Vector
+    error: Vector  # the standard error of `value`
     measured_data: Vector
     classes_taught: Vector
     classes_led: NDArray[np.integer]
 
-    def facts(self) -> dict[str, Vector]:
-        """Return the figures on all the folds, with the jackknife's standard error of the value."""
-        error = np.sqrt((FOLDS - 1) * self.value[1:].var(axis=0))
-        return vars(self) | {"value": self.value[0], "error": error}
+
+@dataclass(frozen=True, kw_only=True)
+class Marks:
+    """How well each member's lesson teaches. The first axis is all folds, then all but each one."""
+
+    correlations: Vector  # by member and class
+    parts: Vector  # of each class, shared out by squared correlation
+    scores: Vector  # the parts over all classes, as a multiple of the average member's
+    data: Vector  # each member's part of all the data, judged by how noisy its lesson is
 
 
 class Syllabus:
@@ -80,44 +86,46 @@ class Syllabus:
         """Value each member beside those `counted`, by its first lesson and by all together.
 
         A member that holds the model can pass the model's own knowledge off as its lesson. At
-        first contact it could not, so later rounds raise its worth only so far.
+        first contact it could not, so later rounds raise its marks only so far.
+
+        A score levels off as data grows, so two halves of a member would score more than the
+        whole. A large member therefore earns a bonus in step with its data, as far as both its
+        stated size and its lessons show it, and splitting gains nothing.
         """
-        first, whole = (self._worth(lessons, sizes, counted) for lessons in (firsts, wholes))
-        values = _relative(np.minimum(whole.value, MOST_GROWTH * first.value), counted)
-        return replace(whole, value=values)
-
-    def _worth(self, lessons: Vector, sizes: Vector, counted: NDArray[np.bool_]) -> Worth:
-        """Score one lesson a member.
-
-        Each class's part of the validation data is shared out by squared correlation, so a class
-        that few members hold is worth more to each. That score levels off as data grows. A member
-        with more than the average data gets a bonus in step with it, so splitting gains nothing.
-        """
-        stacked = lessons.reshape(len(lessons), FOLDS, -1, len(self._classes))
-        # The first axis from here on: all the folds, then all but each one.
-        correlations = self._correlations(stacked)
-        strengths = correlations**2
-        chance = 1 / len(self._order)
-        parts = strengths / (strengths[:, counted].sum(axis=1, keepdims=True) + chance)
-        scores = _discount_luck(parts @ self._frequencies + TINY, counted)
-
-        measured = np.zeros_like(scores)
-        measured[:, counted] = self._measured_data(stacked[counted], correlations[:, counted])
-        borne_out = _scale_to_one(
-            lambda factor: np.minimum(factor * sizes, SIZE_TOLERANCE * measured)
-        )
-        # Nor does a member gain on others that state as much as it does, if they measure low.
+        first, whole = (self._marks(lessons, counted) for lessons in (firsts, wholes))
+        scores = np.minimum(whole.scores, SCORE_GROWTH * first.scores)
+        gaps = np.log(scores / np.median(scores[:, counted], axis=1, keepdims=True))
+        tempered = _relative(np.exp(_tempered(gaps)), counted)
+        # Other members' sizes count up to the median, so that inflating one harms nobody.
         others = np.minimum(sizes[counted], np.median(sizes[counted]))
-        borne_out = np.minimum(borne_out, sizes / (sizes + others.sum() - others.max()))
-        beyond_average = np.maximum(0, counted.sum() * borne_out - SIZE_TOLERANCE)
-        values = _relative(scores + SIZE_BONUS * beyond_average, counted)
-        best = correlations[0, counted].max(axis=0)
+        stated = sizes / (sizes + others.sum() - others.max())
+        data = np.minimum(np.minimum(whole.data, DATA_GROWTH * first.data), stated)
+        values = _relative(tempered + np.maximum(0, counted.sum() * data - LARGE), counted)
+
+        by_validation = np.sqrt((FOLDS - 1) * values[1:].var(axis=0))  # the jackknife
+        # What a member holds shows in both lessons, so their differences by class are luck.
+        luck = counted.sum() * (whole.parts[0] - first.parts[0]).std(axis=1)
+        luck = np.minimum(1, luck / np.sqrt(len(self._classes)) / scores[0])
+        by_batches = values[0] * (_tempered(gaps[0] + luck) - _tempered(gaps[0] - luck)) / 2
+        best = whole.correlations[0, counted].max(axis=0)
         return Worth(
-            value=values,
-            measured_data=measured[0],
-            classes_taught=(correlations[0] > best / 2).mean(axis=1),
-            classes_led=(parts[0] > 1 / 2).sum(axis=1),
+            value=values[0],
+            error=np.hypot(by_validation, by_batches),
+            measured_data=whole.data[0],
+            classes_taught=(whole.correlations[0] > best / 2).mean(axis=1),
+            classes_led=(whole.parts[0] > 1 / 2).sum(axis=1),
         )
+
+    def _marks(self, lessons: Vector, counted: NDArray[np.bool_]) -> Marks:
+        """Each class is shared out alone, so a class that few members hold is worth more to each."""
+        stacked = lessons.reshape(len(lessons), FOLDS, -1, len(self._classes))
+        correlations = self._correlations(stacked)
+        strengths, chance = correlations**2, 1 / len(self._order)
+        parts = strengths / (strengths[:, counted].sum(axis=1, keepdims=True) + chance)
+        scores = _relative(parts @ self._frequencies + TINY, counted)
+        data = np.zeros_like(scores)
+        data[:, counted] = self._measured_data(stacked[counted], correlations[:, counted])
+        return Marks(correlations=correlations, parts=parts, scores=scores, data=data)
 
     def _correlations(self, lessons: Vector) -> Vector:
         covariances = _leaving_out(lessons[:, :, 0].swapaxes(0, 1))
@@ -138,7 +146,12 @@ class Syllabus:
         joint = self._correlations(pooled[None]) @ self._frequencies
         joint = np.maximum(joint, (1 + LEAST_NOISE) * own.max(axis=1, keepdims=True))
         noise = (joint / own) ** 2 - 1
-        return _scale_to_one(lambda a: a / (a + noise))
+        a, step = np.ones((FOLDS + 1, 1)), 32.0
+        while step > 1e-4:  # bisection on log a
+            too_much = (a / (a + noise)).sum(axis=1, keepdims=True) > 1
+            a *= 2 ** np.where(too_much, -step, step)
+            step /= 2
+        return a / (a + noise)
 
 
 def _squares(lessons: Vector) -> Vector:
@@ -155,17 +168,7 @@ def _relative(scores: Vector, counted: NDArray[np.bool_]) -> Vector:
     return scores / scores[:, counted].mean(axis=1, keepdims=True)
 
 
-def _discount_luck(scores: Vector, counted: NDArray[np.bool_]) -> Vector:
-    """Draw scores toward their median without changing their order."""
-    gaps = np.log(scores / np.median(scores[:, counted], axis=1, keepdims=True))
-    return _relative(np.exp(gaps - (1 - WEIGHT_OF_LUCK) * LUCK * np.tanh(gaps / LUCK)), counted)
-
-
-def _scale_to_one(parts: Callable[[Vector], Vector]) -> Vector:
-    """Return `parts(x)`, which grow with x, at the x for each row at which the row sums to 1."""
-    exponent, step = np.zeros((FOLDS + 1, 1)), 32.0
-    while step > 1e-4:
-        too_much = parts(2**exponent).sum(axis=1, keepdims=True) > 1
-        exponent += np.where(too_much, -step, step)
-        step /= 2
-    return parts(2**exponent)
+def _tempered(gaps: Vector) -> Vector:
+    """Draw log scores toward their median without changing their order."""
+    luck = LUCK * np.tanh(gaps / LUCK)
+    return WEIGHT_OF_LUCK * luck + np.where(gaps < 0, WEIGHT_BELOW, WEIGHT_ABOVE) * (gaps - luck)
