@@ -88,6 +88,14 @@ class PartitionSettings(Frozen):
     )
 
 
+class OwnLimits(Frozen):
+    """One silo's own figures, in place of those that all share."""
+
+    value: Amount | None = None
+    price_limit: Amount | None = None
+    budget: Amount | None = None
+
+
 class ParticipationSettings(Frozen):
     """The simulated silos' private figures. Each draws its own, uniformly, from a range."""
 
@@ -106,9 +114,18 @@ class ParticipationSettings(Frozen):
         default=(1, 4), description="The time that a round takes a silo, in the contract baseline."
     )
     price_limit: Amount | None = Field(
-        default=None, description="The most that a silo pays for a round."
+        default=None,
+        description="The most that a silo pays for a round. A list price counts as spread over "
+        "the planned rounds.",
     )
     budget: Amount | None = Field(default=None, description="The most that a silo pays in all.")
+    silos: dict[str, OwnLimits] = Field(
+        default={},
+        description="By a silo's name, its own `value`, `price_limit` or `budget`.",
+    )
+
+    def own(self, silo: str) -> dict[str, float]:
+        return self.silos.get(silo, OwnLimits()).model_dump(exclude_none=True)
 
     @field_validator("value", "link_cost", "compute_cost", "efficiency", "round_time")
     @classmethod

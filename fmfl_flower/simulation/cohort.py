@@ -16,6 +16,7 @@ from fmfl_flower.app.client import seed_from, training_size
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.records import Enrolment
 from fmfl_flower.settings import Settings
+from fmfl_flower.settings.faults import nearest
 from fmfl_flower.settings.model import DEFAULT_SILOS
 from fmfl_flower.simulation.partition import Indices, dirichlet
 from fmfl_flower.simulation.split import Split, restore_split, split_off, strata_of
@@ -103,11 +104,15 @@ def assemble(
             f"silo-{number:0{len(str(silos))}}": split.left[share]
             for number, share in enumerate(shares, start=1)
         }
+    for name in sorted(settings.participation.silos.keys() - holdings.keys()):
+        advice = nearest(name, holdings)
+        raise FmflError(f"participation.silos: there is no silo {name!r}. {advice}")
     behaviours = rng("behaviours").permutation(cast(settings.cheaters, silos)).tolist()
     members = []
     for name, behaviour in zip(sorted(holdings), behaviours, strict=True):
         ranges = {kind: getattr(settings.participation, kind) for kind in TYPES}
         types = {kind: rng(kind, name).uniform(*bounds) for kind, bounds in ranges.items()}
+        types["value"] = settings.participation.own(name).get("value", types["value"])
         members.append(Member(name, holdings[name], behaviour, types))
     return Cohort(settings, corpus, split, tuple(members))
 

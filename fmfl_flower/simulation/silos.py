@@ -69,6 +69,7 @@ class Silos:
         if self._weighs_offers:
             rule = {kind: member.types[kind] for kind in ("value", "compute_cost", "link_cost")}
             rule |= settings.participation.model_dump(include={"price_limit", "budget"})
+            rule |= settings.participation.own(member.name)
         participate = participation_mod(
             **rule, size=client.training_size(len(member.rows)), declared=dict(member.types)
         )

@@ -82,6 +82,15 @@ def test_a_run_that_the_silos_end_reports_on_its_final_adapter(run):
     assert len(run(*job, "participation.forced=true", "rounds=12", out="forced")) == 12
 
 
+def test_each_silo_can_have_limits_of_its_own(run):
+    own = "participation.silos={silo-1={budget=19}, silo-2={value=10}}"
+    answers = [line.answer for line in run(own, "participation.budget=20")[0].lines]
+    assert [answer.accept for answer in answers] == [False, False, True]
+    assert "budget" in answers[0].reason and "worth less" in answers[1].reason
+    with pytest.raises(FmflError, match=r"no silo 'silo1'\. Did you mean silo-1"):
+        run("participation.silos.silo1.budget=5", out="misnamed")
+
+
 def test_a_fault_in_a_simulated_silo_ends_the_run_and_blames_nobody(run, monkeypatch, tmp_path):
     train = client.train
 
