@@ -62,7 +62,20 @@ def load_settings(source: str | Path | None = None, overrides: Sequence[str] = (
     models = base.get("model"), changes.get("model")
     if isinstance(models[0], dict) and isinstance(models[1], dict) and "name" in models[1]:
         models[0].pop("revision", None)  # it belongs to the source's model
-    return validated(merged(base, changes))
+    return validated(merged(_without_outdated_prices(base, changes), changes))
+
+
+def _without_outdated_prices(base: Tree, changes: Tree) -> Tree:
+    """A source's list price gives way to overrides that choose another way to pay."""
+    ours, theirs = base.get("mechanism"), changes.get("mechanism")
+    if not (isinstance(ours, dict) and isinstance(theirs, dict)):
+        return base
+    from fmfl_flower.mechanism.verified.terms import BY_VALUE, PER_ROUND
+
+    name = ours.get("name", DEFAULT_PRESET)
+    if theirs.get("name", name) == name and not theirs.keys() & PER_ROUND:
+        return base
+    return base | {"mechanism": {key: value for key, value in ours.items() if key not in BY_VALUE}}
 
 
 def settings_from_run_config(run_config: Mapping[str, Any]) -> Settings:

@@ -163,3 +163,11 @@ def test_the_manual_lists_every_setting_with_its_default():
     assert listed.keys() - {"Setting", "---"} == defaults.keys()
     for name, default in defaults.items():
         assert listed[name] == ("" if default is None else toml_value(default)), name
+
+
+@pytest.mark.parametrize("override", ["mechanism.name=auction", "mechanism.p_max=50"])
+def test_a_files_list_price_gives_way_to_another_way_to_pay(saved, override):
+    file = saved('[mechanism]\nlist_price = 900\ncurrency = "EUR"')
+    assert load_settings(file, ["mechanism.kappa=1"]).mechanism.build().tariff.list_price == 900_00
+    mechanism = load_settings(file, [override]).mechanism.build()
+    assert mechanism.tariff is None and mechanism.terms.currency == "EUR"
