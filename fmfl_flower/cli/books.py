@@ -2,15 +2,12 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.terminal import printable
-
-if TYPE_CHECKING:
-    from fmfl_flower.report.statement import Statement
 
 commands = typer.Typer()
 PANEL = "The books"
@@ -57,35 +54,6 @@ def verify(folder: Folder, key: Key = None) -> None:
         *found.notes,
         *_not_confirmed(found.unconfirmed),
     )
-
-
-@commands.command(rich_help_panel=PANEL)
-def statement(
-    source: Annotated[Path, typer.Argument(help="A run's folder, or an extract.")],
-    silo: Annotated[str | None, typer.Argument(help="The silo; by default each in turn.")] = None,
-    csv: Annotated[
-        Path | None,
-        typer.Option(help="Write CSV here: a .csv file for one silo, or a folder for a file each."),
-    ] = None,
-) -> None:
-    """Show what a silo paid each round, and why."""
-    from fmfl_flower.report.statement import STATEMENT_FILE, read_statements
-    from fmfl_flower.report.wording import counted
-
-    statements = read_statements(source, silo)
-    if csv is None:
-        for each in statements:
-            _show(each)
-        return
-    one_file = csv.suffix.lower() == ".csv"
-    if one_file and len(statements) != 1:
-        raise FmflError("A statement is for one silo. Name the silo, or give --csv a folder.")
-    files = {csv if one_file else csv / each.file_name: each for each in statements}
-    for file in files:
-        STATEMENT_FILE.require_replaceable(file)  # so that a refusal comes before any is written
-    for file, each in files.items():
-        STATEMENT_FILE.write(file, each.csv())
-    _say(f"Wrote {counted(len(statements), 'statement')} to {csv}.")
 
 
 @commands.command(rich_help_panel=PANEL)
@@ -184,31 +152,3 @@ def _signer(key: str, pinned: str | None, grounds: str) -> str:
 
 def _not_confirmed(doubts: list[str]) -> list[str]:
     return ["Not confirmed, and so the operator's word:", *(f"  - {doubt}" for doubt in doubts)]
-
-
-def _show(statement: "Statement") -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    from fmfl_flower.report.wording import money
-
-    amounts = (Column(name, justify="right", no_wrap=True) for name in ("Paid", "Total"))
-    table = Table(
-        Column("Round", justify="right"),
-        "Event",
-        *amounts,
-        Column("Why", overflow="fold"),
-        box=None,
-    )
-    for row in statement.rows:
-        table.add_row(
-            str(row.round), row.event, money(row.paid), money(row.total_paid), printable(row.why)
-        )
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.print(
-        printable(f"Statement for {statement.silo}, in {statement.currency}"), style="bold"
-    )
-    console.print(table)
-    verb = "paid" if statement.paid >= 0 else "was paid"
-    held = f", and {money(statement.held)} is held" if statement.held else ""
-    console.print(f"In all it {verb} {money(abs(statement.paid))}{held}.\n")

@@ -37,14 +37,15 @@ def test_three_lines_suspend_a_free_rider_among_unchanged_clients(run):
     assert verify(folder).prices_recomputed
     assert summary.accuracy > 0.85
     assert sorted(silo.status for silo in summary.silos) == ["active"] * 3 + ["suspended"]
-    assert all(silo.paid > 0 for silo in summary.silos if silo.status == "active")
+    assert all(silo.share > 0.25 for silo in summary.silos if silo.status == "active")
+    assert summary.revenue == summary.cost > 0
 
 
 def test_legacy_app_fine_tunes_with_lora_and_closes_its_books(run):
     folder = run("legacy-lora", nodes=2)
 
     first, *_, last = rounds_of(folder)
-    *_, closing = read_entries(folder)
+    *_, closing, _ = read_entries(folder)
     assert verify(folder).prices_recomputed
     assert last.metrics["accuracy"] > max(0.5, first.metrics["accuracy"])
     assert all(not line.answer.standing_order for line in first.lines)

@@ -117,7 +117,7 @@ class Syllabus:
         )
 
     def _marks(self, lessons: Vector, counted: NDArray[np.bool_]) -> Marks:
-        """Each class is shared out alone, so a class that few members hold is worth more to each."""
+        """Each class is shared out alone, so one that few members hold is worth more to each."""
         stacked = lessons.reshape(len(lessons), FOLDS, -1, len(self._classes))
         correlations = self._correlations(stacked)
         strengths, chance = correlations**2, 1 / len(self._order)
