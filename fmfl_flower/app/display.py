@@ -14,7 +14,16 @@ from fmfl_flower.ledger.records import Event, Round, Status
 from fmfl_flower.ledger.summary import SiloSummary, Summary
 from fmfl_flower.mechanism.terms import DECIMALS
 from fmfl_flower.report.benefit import alternatives, is_doubtful, overall_gain, short_gain
-from fmfl_flower.report.wording import MEASURES, counted, measure_name, percent, score, sentence
+from fmfl_flower.report.wording import (
+    MEASURES,
+    counted,
+    grounds,
+    measure_name,
+    percent,
+    score,
+    sentence,
+    share_error,
+)
 from fmfl_flower.terminal import printable
 
 COLOURS = {Status.ACTIVE: "green", Status.SUSPENDED: "red", Status.LEFT: "yellow"}
@@ -29,7 +38,7 @@ def describe(entry: Round) -> str:
 
 def print_summary(summary: Summary, folder: Path, console: Console) -> None:
     console.print(_table(summary))
-    reasons = [f"{silo.name}: {sentence(silo.reason)}" for silo in summary.silos if silo.reason]
+    reasons = [f"{s.name}: {sentence(grounds(s.reason))}" for s in summary.silos if s.reason]
     lines = [
         *reasons,
         *[""] * bool(reasons),
@@ -57,7 +66,10 @@ def _table(summary: Summary) -> Table:
     else:
         figures["Share"] = [percent(silo.share or 0) for silo in silos]
         if any(silo.share_error for silo in silos):
-            figures["±"] = [percent(s.share_error) if s.share_error else "" for s in silos]
+            figures["±"] = [
+                share_error(s.share_error, s.share) if s.share and s.share_error else ""
+                for s in silos
+            ]
     unsettled = summary.list_price is not None and summary.refunds is None and not summary.observe
     figures["Charged" if unsettled else "Net bill"] = [_amount(s.paid, summary) for s in silos]
     table = Table(
@@ -128,7 +140,7 @@ def _balance(summary: Summary) -> Iterator[str]:
         else:
             yield f"{bills}, which is exactly the operator's cost."
         if summary.refunds:
-            yield f"They are net of {amount(summary.refunds)} that was refunded by share."
+            yield f"The {amount(summary.refunds)} taken in beyond that cost went back, by share."
         if any(silo.paid < 0 for silo in summary.silos):
             yield "A negative bill is paid to the member."
 

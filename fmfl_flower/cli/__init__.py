@@ -1,6 +1,7 @@
 """The `fmfl` command. Commands import their heavy libraries only when they run."""
 
 import gc
+import io
 import os
 import pkgutil
 import sys
@@ -25,6 +26,9 @@ for module in pkgutil.iter_modules(__path__, prefix=f"{__name__}."):
 
 def main() -> None:
     os.environ.update(NO_CALLS_HOME)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Output that Windows redirects to a file has no minus sign, nor most letters of names.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     # torch's imports and a large ledger are many lasting objects, not worth searching for cycles.
     gc.set_threshold(20_000)
     try:

@@ -79,7 +79,7 @@ def _show(statement: "Statement") -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from fmfl_flower.report.wording import money
+    from fmfl_flower.report.wording import grounds, money
 
     def amount(minor: int) -> str:
         return money(minor, statement.decimals)
@@ -92,13 +92,14 @@ def _show(statement: "Statement") -> None:
         Column("Why", overflow="fold"),
         box=None,
     )
+    told = ""  # the grounds of a suspension, which every later line repeats
     # Rounds in a row with the same event, reason and total share a line.
     for _, alike in groupby(statement.rows, lambda row: (row.event, row.why, row.total_paid)):
         row, *others = alike
         rounds = f"{row.round}–{others[-1].round}" if others else str(row.round)
-        table.add_row(
-            rounds, row.event, amount(row.paid), amount(row.total_paid), printable(row.why)
-        )
+        why = row.why.replace(told, "still suspended") if told else row.why
+        told = grounds(row.why) if row.status == "suspended" else ""
+        table.add_row(rounds, row.event, amount(row.paid), amount(row.total_paid), printable(why))
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(
         printable(f"Statement for {statement.silo}, in {statement.currency}"), style="bold"

@@ -10,7 +10,7 @@ from filelock import FileLock
 from fmfl_flower.errors import FmflError
 from fmfl_flower.invoicing.bills import Books
 from fmfl_flower.invoicing.documents import Document
-from fmfl_flower.invoicing.output import draft_files, issued_files
+from fmfl_flower.invoicing.output import draft_files, issued_files, remove_drafts
 from fmfl_flower.invoicing.register import Register
 from fmfl_flower.invoicing.settings import BillingSettings
 from fmfl_flower.ledger.files import replace_file
@@ -54,6 +54,8 @@ def issue(
             register.save()  # first, so that after a crash the same files are written again
         for path, text in files.items():
             replace_file(path, text)
+        if not draft:
+            remove_drafts(out, books.short_name)
     earlier = len(register.documents) - len(register.new)
     return Issue(register.new, earlier, [*books.doubts, *_notes(register, books)])
 

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from fmfl_flower.errors import FmflError
@@ -45,6 +46,14 @@ def draft_files(documents: Sequence[Document], out: Path, table: str) -> dict[Pa
         DRAFT_PAGE.require_replaceable(path)
     DRAFT_TABLE.require_replaceable(out / f"draft-{table}")
     return pages | {out / f"draft-{table}": _table(documents, draft=True)} if pages else {}
+
+
+def remove_drafts(out: Path, run_name: str) -> None:
+    """Remove a run's drafts once its documents are issued, so that none is sent by mistake."""
+    for path in out.glob(f"draft-*-{run_name}*"):
+        with suppress(FmflError):  # a file of the user's
+            (DRAFT_TABLE if path.suffix == ".csv" else DRAFT_PAGE).require_replaceable(path)
+            path.unlink()
 
 
 def _holds(path: Path) -> bytes:

@@ -1,5 +1,6 @@
 """billing.toml: who sends the invoices, who gets them, the tax, and the time to pay."""
 
+import re
 from collections.abc import Collection
 from decimal import Decimal
 from difflib import get_close_matches
@@ -7,15 +8,32 @@ from pathlib import Path
 from typing import Annotated
 
 import tomli_w
-from pydantic import Field, StringConstraints, ValidationError
+from pydantic import AfterValidator, Field, StringConstraints, ValidationError
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.frozen import Frozen
 from fmfl_flower.settings.faults import explain
 from fmfl_flower.settings.sources import read_toml
 
+
+def _not_a_fraction(percent: Decimal) -> Decimal:
+    if 0 < percent < 1:
+        meant = f"{(100 * percent).normalize():f}"
+        raise ValueError(f"{percent} would be a tax of {percent}%. For {meant}%, write {meant}")
+    return percent
+
+
+def _fit_for_a_number(prefix: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,19}", prefix):
+        raise ValueError(
+            f"{prefix!r} goes into file names, so give up to 20 letters from A to Z and digits, "
+            "with - or _ between them"
+        )
+    return prefix
+
+
 Text = Annotated[str, StringConstraints(strip_whitespace=True, max_length=2000)]
-Percent = Annotated[Decimal, Field(ge=0, le=100, decimal_places=4)]
+Percent = Annotated[Decimal, Field(ge=0, le=100, decimal_places=4), AfterValidator(_not_a_fraction)]
 Days = Annotated[int, Field(ge=0, le=3650, strict=True)]
 
 STARTER = '''\
@@ -59,7 +77,7 @@ class Customer(Party):
 class BillingSettings(Frozen):
     tax_percent: Percent = Decimal(0)
     payment_days: Days = 30
-    number_prefix: str = Field(default="INV", pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,19}$")
+    number_prefix: Annotated[str, AfterValidator(_fit_for_a_number)] = "INV"
     operator: Operator = Field(default_factory=Operator)
     members: dict[str, Customer] = Field(default_factory=dict)
 

@@ -52,7 +52,7 @@ def own_bill(bill: Bill, opening: Opening, *, credited: int) -> Iterator[str]:
         yield f"The operator also credited you {amount(-credited)}."
     if (net := bill.net + credited) < 0:
         yield f"So you are paid {amount(-net)} {opening.currency}."
-    elif bill.charge:
+    elif bill.charge or credited:
         yield f"So your net bill is {amount(net)} {opening.currency}."
     if bill.progress:
         yield PROGRESS

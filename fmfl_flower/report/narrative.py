@@ -74,11 +74,9 @@ def table_caption(history: History) -> Iterator[str]:
     elif history.accounts.closing:
         yield "No member trained a model alone in this run, so gains were not measured."
     if history.shares:
-        uncertain = any(share.error for share in history.shares.values())
-        yield (
-            "The share is the member's part of all that was contributed"
-            f"{', ± one standard error' * uncertain}. A larger share lowers its bill."
-        )
+        yield "The share is the member's part of all contributions, and lowers its bill."
+        if any(share.error for share in history.shares.values()):
+            yield "Its error is one standard error, in points."
     if any(silo.account.paid < 0 for silo in history.silos):
         yield "A negative bill is paid to the member."
 

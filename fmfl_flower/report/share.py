@@ -7,7 +7,7 @@ from fmfl_flower.ledger.records import Bill, Opening, Status
 from fmfl_flower.mechanism.settlement import Credit
 from fmfl_flower.mechanism.verified.credit import credit_value
 from fmfl_flower.mechanism.verified.terms import VerifiedTerms
-from fmfl_flower.report.wording import counted, percent, sentence
+from fmfl_flower.report.wording import counted, grounds, percent, sentence, share_error
 
 # These choose the words only. A ratio this near to 1 is called ordinary.
 ORDINARY = 0.1
@@ -17,11 +17,16 @@ BORNE_OUT = 2 / 3
 MOST_CLASSES = 0.8
 
 
+def _is_ordinary(ratio: float) -> bool:
+    return abs(ratio - 1) <= ORDINARY
+
+
 class ShareExplanation:
     def __init__(self, bill: Bill, account: Account, opening: Opening) -> None:
         self._bill = bill
         self._suspension = account.reason if account.status is Status.SUSPENDED else None
         self._credit = account.credit or Credit(value=0, worth=0)
+        self._replaced = bool(account.line and account.line.replaced)
         self._terms = VerifiedTerms.model_construct(None, **opening.terms)
         self._members = bill.pool.contributors
 
@@ -39,7 +44,7 @@ class ShareExplanation:
         if not share:
             return "zero"
         equal = 1 / self._members
-        if abs(share - equal) <= max(ORDINARY * equal, 2 * error):
+        if _is_ordinary(share / equal) or abs(share - equal) <= 2 * error:
             return "about average"
         return "high" if share > equal else "low"
 
@@ -47,17 +52,20 @@ class ShareExplanation:
         bill, credit = self._bill, self._credit
         if self._suspension is not None:
             yield "A suspended member has no share, and so gets no discount and no refund."
-            yield sentence(f"The reason on record is: {self._suspension or 'none'}")
+            yield sentence(f"On record: {grounds(self._suspension) or 'no reason'}")
             return
         if not bill.share:
-            if not credit.worth:
+            if self._replaced:
+                yield "You came back under another name, which took over your share."
+            elif not credit.worth:
                 yield "No update of yours was found to teach the model anything."
             elif not credit.attendance:
                 yield "You trained in none of the rounds after your first contact."
             else:
                 yield "Your updates held no new work."
             return
-        doubt = f", give or take {percent(bill.share_error)}" if bill.share_error else ""
+        error = bill.share_error
+        doubt = f", give or take {share_error(error, bill.share)} points" if error else ""
         yield (
             f"Your share of what the members contributed is {percent(bill.share)}{doubt}. The "
             f"average among {counted(self._members, 'contributing member')} is "
@@ -77,16 +85,19 @@ class ShareExplanation:
             "loss": "By your number of rows, and how well your updates lowered the validation loss",
             "size": "This run had no validation data. By your number of rows alone",
         }[credit.basis]
-        ordinary = abs(credit.worth - 1) <= ORDINARY
+        ordinary = _is_ordinary(credit.worth)
         worth = "about as much as" if ordinary else f"{credit.worth:.2f} times as much as"
         yield f"{ground}, your data is worth {worth} an average member's."
-        if credit.claimed_data is not None:
-            yield f"You hold {percent(credit.claimed_data)} of the rows that were counted."
-        if self._rows_teach_little:
-            yield (
-                f"Your updates taught only as much as {percent(credit.measured_data or 0)} of "
-                "them should."
-            )
+        if rows := credit.claimed_data:
+            held = f"You hold {percent(rows)} of the rows"
+            if not _is_ordinary(rows * self._members):
+                held += f", {'more' if rows * self._members > 1 else 'fewer'} than the average"
+            if self._rows_teach_little:
+                held += (
+                    ", but by a rough measure they taught only as much as "
+                    f"{percent(credit.measured_data or 0)} would"
+                )
+            yield f"{held}."
         if self._lacks_classes:
             yield f"Your data teaches {credit.classes_taught:.0%} of the classes well."
         if credit.classes_led and self._members > 1:
@@ -116,7 +127,7 @@ class ShareExplanation:
                 "left early, or stayed out of more rounds than are forgiven."
             )
         elif not self._share_with_full("delivery"):
-            yield "Nothing worth mentioning was taken off for missed rounds or for weak updates."
+            yield "Your attendance and the strength of your updates did not hold it back."
 
     def _remedies(self) -> Iterator[str]:
         credit = self._credit
@@ -125,6 +136,8 @@ class ShareExplanation:
                 "Train on your own data, as each round asks. If you did, ask the operator to lift "
                 "the suspension: the bills are then settled again."
             )
+            return
+        if self._replaced:
             return
         if not credit.worth:
             yield "Train on your own data, as each round asks, and send the result in time."
@@ -140,14 +153,12 @@ class ShareExplanation:
             yield from self._better_data()
 
     def _better_data(self) -> Iterator[str]:
-        if self._rows_teach_little:
+        if self._rows_teach_little or self._lacks_classes:
             yield (
-                "Check your data for wrong labels, repeated rows and rows that are off the topic, "
-                "and check that you train on all the rows that you state. The measurement cannot "
-                "tell these causes apart, and data that covers few classes can look the same."
+                "Look for classes of which you have few rows, for wrong labels, and for rows that "
+                "are repeated or off the topic. Any of these would explain your figures, and the "
+                "operator cannot tell which it is."
             )
-        if self._lacks_classes:
-            yield "Add rows of the classes that you have few of."
         yield {
             "labels": "More rows with correct labels raise a share, most of all in classes that "
             "other members lack. Copies of rows add nothing.",

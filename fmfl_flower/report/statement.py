@@ -109,13 +109,15 @@ class Statement:
         account, opening = self._account, self.opening
         if closing and (outcome := closing.outcome):
             gain = own_gain(outcome, self.silo, entitled=self.silo in entitled(closing))
-            self.answers["What did you gain?"] = " ".join([*gain, *outcome.notes])
+            self.answers["What did you gain?"] = " ".join(gain)
         if closing and self._bill:
             told = own_bill(self._bill, opening, credited=account.credited)
             self.answers["What do you pay?"] = " ".join(told)
             self.answers |= ShareExplanation(self._bill, account, opening).answers()
         elif opening.tariff and not opening.observe and account.line:
             self.answers["What do you pay?"] = NOT_SETTLED
+        if closing and closing.outcome and closing.outcome.notes:
+            self.answers["What else bears on the scores?"] = " ".join(closing.outcome.notes)
 
     def _post(self, row: StatementRow, due: Mapping[str, int]) -> None:
         self._totals.update(due)
@@ -146,7 +148,7 @@ class Statement:
             yield from self._per_round(line, last.offer if last else None, round)
         if line.event.sends_start and all(posting.round < round for posting in line.postings):
             yield "free of charge"
-        if any(posting.held for posting in line.postings) or (line.held and line.sent is not None):
+        if any(posting.held for posting in line.postings):
             yield "the charge is held until it is heard from"
         yield line.reason
 
@@ -155,7 +157,9 @@ class Statement:
             yield "it is back under another name, which takes over its charges"
         elif line.postings:
             yield f"the model's progress rose to {line.progress:.1%}"
-        elif line.event is Event.SERVED and not (line.held or self.opening.observe):
+        elif line.held and line.sent is not None:
+            yield f"{self._exact(line.held)} is held, and is not owed for an unanswered model"
+        elif line.event is Event.SERVED and not self.opening.observe:
             yield "no new progress to pay for"
 
     def _per_round(self, line: Line, offer: Offer | None, round: int) -> Iterable[str]:

@@ -27,7 +27,17 @@ def money(minor: int, decimals: int = 2) -> str:
 
 def percent(part: float) -> str:
     """Return a share, with a further decimal where it is small, as among hundreds of members."""
-    return f"{part:.2%}" if 0 < part < 0.01 else f"{part:.1%}"
+    return f"{part:.{_share_decimals(part)}%}"
+
+
+def share_error(error: float, part: float) -> str:
+    """Return a share's error in percentage points, to the share's decimals and never as nought."""
+    decimals = _share_decimals(part)
+    return f"{max(100 * error, 10**-decimals):.{decimals}f}"
+
+
+def _share_decimals(part: float) -> int:
+    return 2 if 0 < part < 0.01 else 1
 
 
 def measure_name(measure: str) -> str:
@@ -67,6 +77,11 @@ def spans(rounds: Sequence[int], most: int = 6) -> str:
 
 def sentence(text: str) -> str:
     return text if text.endswith((".", "!", "?")) else f"{text}."
+
+
+def grounds(reason: str) -> str:
+    """Return the part of a line's reason that tells of a suspension, or else all of it."""
+    return re.sub(r"^.*?(?=suspended in round \d+:)", "", reason)
 
 
 def capital(text: str) -> str:

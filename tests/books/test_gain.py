@@ -84,7 +84,8 @@ def test_each_statement_claims_no_more_than_the_test_rows_show(run, tmp_path, fm
     for silo, words in expected.items():
         assert words in told(run, silo)
         assert ("You gained." in told(run, silo)) == (silo == "alder")
-        assert "still improving" in told(run, silo)
+        assert "still improving" in read_statements(run, silo)[0].csv()
+    assert "no effect on your share or your bill" in told(run, "alder")
 
     fmfl("extract", run, "birch", "--out", tmp_path / "birch.json")
     assert fmfl("statement", tmp_path / "birch.json") == fmfl("statement", run, "birch")
@@ -138,7 +139,7 @@ def test_the_report_leads_with_the_fair_measure_the_notes_and_the_members(run, t
     confusion = cells([[387, 3], [5, 5]], ["no", "yes"])
     close_with(run, classifier(**rare, alone=alone, confusion=confusion))
     top = words_of(write_report(run)).partition("Who did better than alone?")[0]
-    assert re.search(r"75\.0% macro F1 .* still improving\. Member Rows Macro F1 alone Gain", top)
+    assert re.search(r"75\.0% macro F1 .* Member Rows Macro F1 alone Gain .* still improving", top)
     assert "alder 200 49.0% +26.0 points" in top
     assert "birch 200 74.0% within noise +1.0 points" in top
     assert re.search(r"Macro F1 +75\.0%", fmfl("compare", run, "--out", tmp_path / "runs.html"))

@@ -151,6 +151,7 @@ def test_without_settings_there_are_drafts_and_a_file_to_fill_in(run, fmfl, bill
     billing.write_text(billing.read_text().replace('name = ""', 'name = "Hub"', 1))
     assert "Issued 7" in fmfl("invoice", run)
     assert lines_of(run)[0]["number"].endswith("-001")
+    assert not list(run.glob("invoices/draft-*"))
 
 
 def test_an_unfinished_run_gets_only_drafts(run, tmp_path, fmfl):
@@ -216,6 +217,7 @@ def test_a_users_file_is_left_and_nothing_is_issued(run, fmfl, name):
     [
         ("tax_percent = 19", "tax_rate = 0.19", "tax_rate is not.*tax_percent"),
         ("tax_percent = 19", "tax_percent = 190", "tax_percent.*100"),
+        ("tax_percent = 19", "tax_percent = 0.19", "tax_percent.*For 19%, write 19"),
         ("payment_days = 14", 'number_prefix = "../x"', "number_prefix"),
         ("members.elm", "members.Elm", "entry for 'Elm'.*none for 'elm'"),
     ],
@@ -251,6 +253,23 @@ def test_a_price_per_round_is_billed_in_the_currencys_own_decimals(
         assert {Decimal(line[k]).as_tuple().exponent for k in ("net", "tax")} == {-decimals}
     for silo, net in totals(run, "net").items():
         assert abs(net - bills(run)[silo]) <= Decimal(10) ** -decimals / 2
+
+
+@pytest.mark.parametrize(("currency", "decimals"), [("JPY", 0), ("EUR", 2), ("KWD", 3)])
+def test_a_bill_by_value_is_listed_exactly_as_it_was_settled(tmp_path, fmfl, currency, decimals):
+    terms = Verified(list_price=5000, operator_cost=1000, currency=currency)
+    run = federate(tmp_path / "run", mechanism=terms, rounds=6)
+    fmfl("invoice", run)
+    bill = verify(run).accounts.silos["alder"].bill
+    lines = [line for line in lines_of(run) if line["silo"] == "alder"]
+    assert {line["item"]: Decimal(line["net"]).scaleb(decimals) for line in lines} == {
+        "progress": bill.charge,
+        "discount": -bill.discount,
+        "refund": -bill.refund,
+    }
+    assert {Decimal(line["tax"]).as_tuple().exponent for line in lines} == {-decimals}
+    assert f"your share of {bill.share:.1%}" in lines[1]["description"]
+    assert sum(totals(run, "net").values()) == 1000
 
 
 def test_a_member_that_is_paid_gets_a_credit_note_and_an_observed_run_nothing(tmp_path, fmfl):

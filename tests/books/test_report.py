@@ -31,6 +31,7 @@ PROBE = """<!doctype html>
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     answers: all('.answer').map((answer) => answer.textContent),
     answersEnd: Math.max(0, ...all('.answer').map((a) => a.getBoundingClientRect().bottom)),
+    billsEnd: Math.max(0, ...all('#members .bill').map((b) => b.getBoundingClientRect().right)),
     names: all('.silo bdi').map((name) => name.textContent),
     injected: all('script, b').length,
     fetches: all('[src], [href]').filter((e) => !/^(data:|#)/.test(
@@ -111,6 +112,12 @@ def test_a_real_runs_report_says_who_was_suspended_and_why(run, fmfl):
     assert page.count("<img") == 3
 
 
+def test_a_price_per_round_has_its_charts_and_no_shares(per_round, tmp_path):
+    page = write_report(shutil.copytree(per_round / "run", tmp_path / "run")).read_text()
+    assert page.count("<img") == 5
+    assert "Share" not in page and 'id="settlement"' not in page
+
+
 def test_a_report_can_be_drawn_while_the_run_is_going(tmp_path):
     with Ledger(tmp_path) as ledger:
         ledger.begin(opening(), START)
@@ -189,7 +196,9 @@ def test_in_a_phones_browser_awkward_classes_and_answers_stay_text(run, browse):
     sample = SampleAnswer(prompt=AWKWARD[-1], expected="", before=AWKWARD[0], after=AWKWARD[1])
     confusion = cells([[1234] * len(AWKWARD)] * len(AWKWARD), AWKWARD)
     close_with(run, classifier(confusion=confusion, samples=[sample], notes=AWKWARD))
-    assert browse(write_report(run), 400)["answers"][:2] == ["90.0% accuracy", "1 of 4 members"]
+    seen = browse(write_report(run), 400)
+    assert seen["answers"][:2] == ["90.0% accuracy", "1 of 4 members"]
+    assert seen["billsEnd"] <= 400
 
 
 def test_in_a_browser_a_comparison_draws(run, tmp_path, browse):

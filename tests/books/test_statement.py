@@ -1,4 +1,8 @@
 import csv
+import os
+import re
+import subprocess
+import sys
 from decimal import Decimal
 
 import pytest
@@ -52,6 +56,18 @@ def test_each_silos_file_adds_up_to_its_total_and_is_its_own(run, tmp_path, fmfl
         r for r in rows_of(tmp_path / "out" / "statement-birch.csv") if r["event"] == "credit"
     ]
     assert (credit["credit"], credit["why"]) == ("-1.25", "our server was slow")
+
+
+def test_on_screen_a_suspension_is_told_once_among_the_rounds(run, fmfl):
+    rounds, _, answers = fmfl("statement", run, "free").partition("In all it paid")
+    assert rounds.count("suspended in round") == answers.count("suspended in round") == 1
+    assert re.search(r"\d+–\d+ +barred +0\.00 +0\.00 +still suspended", rounds)
+
+
+def test_a_statement_can_be_redirected_where_the_encoding_is_not_utf_8(run):
+    command = [sys.executable, "-m", "fmfl_flower", "statement", run, "elm"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert re.search(r"discount +−\d", printed.decode())
 
 
 def test_one_file_never_holds_several_silos(run, tmp_path, fmfl):

@@ -79,6 +79,16 @@ def test_reports_and_statements_take_the_place_of_the_old_ones_with_the_same_fig
             assert old.items() <= new.items()
 
 
+def test_an_old_run_is_invoiced_for_what_its_summary_says(stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    Path("billing.toml").write_text('[operator]\nname = "Hub"')
+    fmfl("invoice", "plug-in")
+    (lines,) = (table(file.read_text("utf-8")) for file in stored.glob("plug-in/invoices/*.csv"))
+    for silo in json.loads((stored / "plug-in/summary.json").read_bytes())["silos"]:
+        billed = sum(float(line["net"]) for line in lines if line["silo"] == silo["name"])
+        assert billed == approx(silo["paid"])
+
+
 def test_old_and_new_extracts_agree_with_the_old_receipts(stored):
     old = stored / "gone.json"
     assert "agrees with your" in fmfl("check", old, "--receipts", stored / "silos/5")
