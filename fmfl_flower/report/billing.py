@@ -11,7 +11,7 @@ NOT_SETTLED = (
 )
 PROGRESS = (
     "Progress is the part of the starting validation loss that a model has removed. Without "
-    "validation data, it is the part of the planned rounds that are done."
+    "validation data, it is taken to be n/(n + 1) after n rounds."
 )
 
 

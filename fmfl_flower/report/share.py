@@ -13,8 +13,8 @@ from fmfl_flower.report.wording import counted, grounds, percent, sentence, shar
 ORDINARY = 0.1
 NEGLIGIBLE = 0.02  # a factor that moves a share by less than this is not mentioned
 # The measure of a member's data is rough, so only a larger gap is held against its rows.
-BORNE_OUT = 2 / 3
-MOST_CLASSES = 0.8
+BORNE_OUT = 0.5
+MOST = 0.8  # of the classes, or of the rounds
 
 
 def _is_ordinary(ratio: float) -> bool:
@@ -90,8 +90,9 @@ class ShareExplanation:
         yield f"{ground}, your data is worth {worth} an average member's."
         if rows := credit.claimed_data:
             held = f"You hold {percent(rows)} of the rows"
-            if not _is_ordinary(rows * self._members):
-                held += f", {'more' if rows * self._members > 1 else 'fewer'} than the average"
+            size = rows * self._members
+            if not (ordinary or _is_ordinary(size)) and (size > 1) == (credit.worth > 1):
+                held += f", which is {'more' if size > 1 else 'less'} than the average share"
             if self._rows_teach_little:
                 held += (
                     ", but by a rough measure they taught only as much as "
@@ -171,14 +172,14 @@ class ShareExplanation:
     def _rows_teach_little(self) -> bool:
         credit = self._credit
         # A member that was away taught less for that reason alone.
-        if credit.measured_data is None or not credit.claimed_data or credit.attendance < BORNE_OUT:
+        if credit.measured_data is None or not credit.claimed_data or credit.attendance < MOST:
             return False
         return credit.measured_data < BORNE_OUT * credit.claimed_data
 
     @property
     def _lacks_classes(self) -> bool:
         taught = self._credit.classes_taught
-        return taught is not None and taught < MOST_CLASSES
+        return taught is not None and taught < MOST
 
     def _share_with_full(self, factor: str) -> float | None:
         """Return its share had this factor been 1 and all else the same, if that is any higher."""

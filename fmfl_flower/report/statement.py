@@ -28,7 +28,7 @@ from fmfl_flower.ledger.summary import entitled, natural_order
 from fmfl_flower.report.benefit import own_gain
 from fmfl_flower.report.billing import NOT_SETTLED, bill_parts, own_bill
 from fmfl_flower.report.share import ShareExplanation
-from fmfl_flower.report.wording import counted, exact, file_stem, inert, percent
+from fmfl_flower.report.wording import counted, exact, file_stem, inert, money, percent
 
 STATEMENT_FILE = FileKind("a statement", '\ufeff"silo","currency","round","written",'.encode())
 COLUMNS = {  # by the kind of amount
@@ -40,6 +40,7 @@ COLUMNS = {  # by the kind of amount
     "discount": "discount",
     "refund": "refund",
 }
+ONLY_OBSERVED = "Nothing. This run only observed, so nobody was charged."
 AMOUNTS = {*COLUMNS.values(), "paid", "total_paid", "held"}
 
 
@@ -114,8 +115,8 @@ class Statement:
             told = own_bill(self._bill, opening, credited=account.credited)
             self.answers["What do you pay?"] = " ".join(told)
             self.answers |= ShareExplanation(self._bill, account, opening).answers()
-        elif opening.tariff and not opening.observe and account.line:
-            self.answers["What do you pay?"] = NOT_SETTLED
+        elif opening.tariff and account.line:
+            self.answers["What do you pay?"] = ONLY_OBSERVED if opening.observe else NOT_SETTLED
         if closing and closing.outcome and closing.outcome.notes:
             self.answers["What else bears on the scores?"] = " ".join(closing.outcome.notes)
 
@@ -136,7 +137,7 @@ class Statement:
         for kind, total in bill_parts(bill).items():
             event, why = told[kind]
             if kind != "progress" and self._totals[kind]:
-                why = f"settled again: {self._exact(-total)} in all, {share}"
+                why = f"settled again: {money(-total, self.decimals)} in all, {share}"
             if change := total - self._totals[kind]:
                 self._post(row._replace(event=event, why=why), {kind: change})
         self._bill = bill
@@ -158,7 +159,7 @@ class Statement:
         elif line.postings:
             yield f"the model's progress rose to {line.progress:.1%}"
         elif line.held and line.sent is not None:
-            yield f"{self._exact(line.held)} is held, and is not owed for an unanswered model"
+            yield f"{money(line.held, self.decimals)} is held, as an unanswered model is not owed"
         elif line.event is Event.SERVED and not self.opening.observe:
             yield "no new progress to pay for"
 

@@ -47,10 +47,10 @@ def explained(value, *, terms=None, **facts):
         (
             3,
             {"worth": 3, "claimed_data": 0.6, "classes_led": 2},
-            "high.*3.00 times.*60.0% of the rows, more than.*For 2 classes",
+            "high.*3.00 times.*60.0% of the rows, which is more than.*For 2 classes",
             "wrong",
         ),
-        (0.5, {"worth": 0.5, "claimed_data": 0.05}, "low.*fewer than the average", "wrong"),
+        (0.5, {"worth": 0.5, "claimed_data": 0.05}, "low.*less than the average share", "wrong"),
         (
             0.5,
             {"worth": 0.5, "measured_data": 0.05},
@@ -65,6 +65,7 @@ def explained(value, *, terms=None, **facts):
             "wrong",
         ),
         (0.5, {"delivery": 0.5}, "50% of full work.*all the steps asked.*about 25.0%", "cost"),
+        (1, {"claimed_data": 0.2}, "20.0% of the rows\\.", "less than"),
         (0.5, {}, "Yours is above the usual one.*by 0.50", "full work"),
         (0, {"attendance": 0}, "zero.*none of the rounds.*about 25.0%", "More rows"),
         (0, {"worth": 0}, "zero.*No update of yours.*Train on your own data", "More rows"),
@@ -141,7 +142,7 @@ def test_a_run_that_only_observes_shows_the_bills_that_it_would_have_sent(tmp_pa
     bills = {name: account.paid for name, account in read_accounts(billed).silos.items()}
     assert History(watched).would_pay == approx(bills, abs=10)
     assert "Would pay" in words_of(write_report(watched))
-    assert {silo.paid for silo in summarise(watched).silos} == {0}
+    assert "only observed" in read_statements(watched, "alder")[0].answers["What do you pay?"]
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -65,7 +65,8 @@ def test_on_screen_a_suspension_is_told_once_among_the_rounds(run, fmfl):
 
 
 def test_a_statement_can_be_redirected_where_the_encoding_is_not_utf_8(run):
-    command = [sys.executable, "-m", "fmfl_flower", "statement", run, "elm"]
+    program = "from fmfl_flower.cli import main; main()"
+    command = [sys.executable, "-c", program, "statement", run, "elm"]
     printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert re.search(r"discount +−\d", printed.decode())
 
