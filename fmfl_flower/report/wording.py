@@ -21,7 +21,7 @@ def exact(minor: int, decimals: int) -> Decimal:
     return Decimal(minor).scaleb(-decimals)
 
 
-def money(minor: int, decimals: int = 2) -> str:
+def money(minor: int, decimals: int) -> str:
     return f"{exact(minor, decimals):,}".replace("-", "−")
 
 

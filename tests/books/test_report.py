@@ -66,7 +66,7 @@ def test_rounds_and_money_read_as_people_write_them():
     assert spans([4]) == "round 4"
     assert spans([1, 2, 3, 7, 9, 10]) == "rounds 1–3, 7, 9–10"
     assert spans([1, 3, 5, 6, 9], most=2) == "rounds 1, 3 and 3 more"
-    assert [money(minor) for minor in (0, 5, -123456)] == ["0.00", "0.05", "−1,234.56"]
+    assert [money(minor, 2) for minor in (0, 5, -123456)] == ["0.00", "0.05", "−1,234.56"]
 
 
 def test_the_three_answers_worked_out_by_hand(tmp_path):
