@@ -43,7 +43,7 @@ class Marks:
 
     correlations: Vector  # by member and class
     parts: Vector  # of each class, shared out by squared correlation
-    scores: Vector  # the parts over all classes, as a multiple of the average member's
+    scores: Vector  # the parts over all classes, as a multiple of the median member's
     data: Vector  # each member's part of all the data, judged by how noisy its lesson is
 
 
@@ -94,7 +94,7 @@ class Syllabus:
         """
         first, whole = (self._marks(lessons, counted) for lessons in (firsts, wholes))
         scores = np.minimum(whole.scores, SCORE_GROWTH * first.scores)
-        gaps = np.log(scores / np.median(scores[:, counted], axis=1, keepdims=True))
+        gaps = np.log(_beside_median(scores, counted))
         tempered = _relative(np.exp(_tempered(gaps)), counted)
         # Other members' sizes count up to the median, so that inflating one harms nobody.
         others = np.minimum(sizes[counted], np.median(sizes[counted]))
@@ -122,7 +122,7 @@ class Syllabus:
         correlations = self._correlations(stacked)
         strengths, chance = correlations**2, 1 / len(self._order)
         parts = strengths / (strengths[:, counted].sum(axis=1, keepdims=True) + chance)
-        scores = _relative(parts @ self._frequencies + TINY, counted)
+        scores = _beside_median(parts @ self._frequencies + TINY, counted)
         data = np.zeros_like(scores)
         data[:, counted] = self._measured_data(stacked[counted], correlations[:, counted])
         return Marks(correlations=correlations, parts=parts, scores=scores, data=data)
@@ -166,6 +166,10 @@ def _leaving_out(by_fold: Vector) -> Vector:
 
 def _relative(scores: Vector, counted: NDArray[np.bool_]) -> Vector:
     return scores / scores[:, counted].mean(axis=1, keepdims=True)
+
+
+def _beside_median(scores: Vector, counted: NDArray[np.bool_]) -> Vector:
+    return scores / np.median(scores[:, counted], axis=1, keepdims=True)
 
 
 def _tempered(gaps: Vector) -> Vector:
