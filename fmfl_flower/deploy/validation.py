@@ -31,6 +31,9 @@ def draw_rows(corpus: "Corpus", run: Path, *, size: int, test_size: int, seed: i
         rest = order[size : size + test_size]
         test = corpus.train.select(np.sort(rest)) if len(rest) >= size else None
         return Draw(corpus.train.select(np.sort(order[:size])), test, [], {})
+    if (run / DRAW_FILE).exists():
+        # More silos would call for more rows, but credit adds up only on the same ones.
+        size = json.loads((run / DRAW_FILE).read_bytes()).get("size", size)
     validation, test, notes = divide(corpus, size=size, test_size=test_size, rng=rng)
-    counts = {"version": 1, "validation": len(validation), "test": len(test or ())}
+    counts = {"version": 1, "size": size, "validation": len(validation), "test": len(test or ())}
     return Draw(validation, test, notes, {DRAW_FILE: json.dumps(counts) + "\n"})

@@ -11,8 +11,8 @@ def test_a_new_run_keeps_repeats_apart_and_an_older_run_keeps_its_draw(tmp_path)
     (tmp_path / "own.csv").write_text("text,label\n" + rows * 2)
     corpus, run = load_corpus(DataSettings(path=str(tmp_path / "own.csv"))), tmp_path / "run"
 
-    def draw():
-        return draw_rows(corpus, run, size=20, test_size=100, seed=0)
+    def draw(size=20):
+        return draw_rows(corpus, run, size=size, test_size=100, seed=0)
 
     new = draw()
     assert len(new.validation) == 20 and len(new.test) < 60
@@ -21,3 +21,4 @@ def test_a_new_run_keeps_repeats_apart_and_an_older_run_keeps_its_draw(tmp_path)
     for name, text in new.files.items():
         (run / name).write_text(text)
     assert len(draw().test) == len(new.test)
+    assert len(draw(size=30).validation) == 20

@@ -7,7 +7,7 @@ from flwr.serverapp.strategy import FedAvg
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fmfl_flower import participation_mod
+from fmfl_flower import Validation, participation_mod
 from fmfl_flower.errors import FmflError
 from fmfl_flower.federation.member import Purse
 from fmfl_flower.federation.notices import Cargo
@@ -19,7 +19,7 @@ from fmfl_flower.ledger.verify import verify
 from fmfl_flower.mechanism.verified import Verified
 from fmfl_flower.simulation.behaviours import Behaviour, mod_for
 from fmfl_flower.strategy.mod import notice_in
-from tests.strategy.harness import FACES, Run, inner, same_model, silent_in
+from tests.strategy.harness import FACES, Run, examples, inner, logits, same_model, silent_in
 
 LIST_PRICE = 1000_00
 SILOS = 5
@@ -243,6 +243,15 @@ def test_a_longer_run_settles_again_and_charges_nothing_twice(honest, tmp_path):
     books = verify(tmp_path).accounts
     for silo in range(SILOS):
         assert books.silos[f"silo-{silo}"].paid == resumed.bill(silo).net == honest.bill(silo).net
+
+
+def test_a_resume_on_other_validation_data_is_refused(tmp_path):
+    run_of(rounds=2, out=tmp_path)
+    x, y = examples(5, 90)
+    for other in (None, Validation(lambda model: logits(model, x), y)):
+        with pytest.raises(FmflError, match="not the one that this run began with"):
+            run_of(out=tmp_path, resume=True, validation=other)
+    assert verify(tmp_path).accounts.rounds == 2
 
 
 def test_a_run_that_was_killed_can_be_settled_and_still_resumed(honest, tmp_path):

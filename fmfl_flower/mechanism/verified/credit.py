@@ -6,6 +6,7 @@ It rests on each member's own live updates, and not on the step that the server 
 same under any aggregation rule or server optimiser. Round t counts 1/√t, as early ones teach most.
 """
 
+import hashlib
 import math
 from collections.abc import Mapping, Set
 from statistics import median
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fmfl_flower.errors import FmflError
 from fmfl_flower.mechanism.evidence import Evidence, Referee, Silo, Vector
 from fmfl_flower.mechanism.protocol import State
 from fmfl_flower.mechanism.settlement import Credit
@@ -101,6 +103,7 @@ class Credits(State):
     records: dict[str, Record] = Field(default_factory=dict)
     elapsed: Rounds = Field(default_factory=Rounds)  # since round 1, which nobody buys
     counted: list[str] = Field(default_factory=list)  # in good standing at the last valuation
+    yardstick: str | None = None  # what the run validates by
 
     def update(
         self,
@@ -116,6 +119,7 @@ class Credits(State):
         `scales` bound the live updates, `novelty` is the share of each that is new work, and
         `chance` is a secret draw from [0, 1).
         """
+        self._require_same_validation(evidence.start)
         for name in evidence.silos.keys() - self.records.keys():
             self.records[name] = Record(away=self.elapsed)
         firsts = {
@@ -167,6 +171,18 @@ class Credits(State):
                 figures["error"] = terms.gamma_benefit * value * valued.error / valued.worth
             credits[name] = facts.model_copy(update=_rounded(figures))
         return credits
+
+    def _require_same_validation(self, start: Referee | None) -> None:
+        yardstick = "a loss" if start else "nothing"
+        if start and start.labels is not None:
+            yardstick = hashlib.sha256(start.labels.astype("<i8").tobytes()).hexdigest()
+        if self.yardstick not in (None, yardstick):
+            raise FmflError(
+                "The validation data is not the one that this run began with. Progress and shares "
+                "are measured on it, so resume with the same rows in the same order, or start a "
+                "new run."
+            )
+        self.yardstick = yardstick
 
     def _contacted(self) -> list[str]:
         return sorted(name for name, record in self.records.items() if record.first_norm)
