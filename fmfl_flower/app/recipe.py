@@ -13,7 +13,7 @@ PAPER_STEPS = 10
 PATIENCE = 12
 # Lower than a trainer's own defaults, as the server's momentum about triples each round's step.
 ADAMW_RATES = {
-    "image-classification": 2e-3,
+    "image-classification": 1e-3,
     "text-classification": 5e-4,
     "instruction-tuning": 5e-4,
 }
