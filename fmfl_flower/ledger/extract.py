@@ -51,7 +51,7 @@ class Item(Frozen):
 class Extract(Frozen):
     """The public terms and one silo's records. The operator's signature binds it to them."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1  # the signature leaves defaults out, so they cannot change
     run: str
     silo: str
     operator_key: str
@@ -98,6 +98,7 @@ def make_extract(folder: str | Path, silo: str) -> Extract:
     costs = agreed_costs(accounts.silos, accounts.opening.enrolments)
     shown = {COST_SPREAD: max(costs.values()) / min(costs.values())} if costs else {}
     extract = Extract(
+        format=2,
         run=reading.head.run,
         silo=silo,
         operator_key=reading.head.operator_key,
@@ -117,7 +118,7 @@ def read_extract(path: str | Path) -> Extract:
         extract = Extract.model_validate_json(path.read_text("utf-8-sig"))
     except (ValidationError, UnicodeError) as error:
         raise FmflError(
-            f"{path} is not an extract in format 1. Use the file as `fmfl extract` wrote it."
+            f"{path} is not an extract in format 1 or 2. Use the file as `fmfl extract` wrote it."
         ) from error
     _require_signature(extract)
     return extract

@@ -13,10 +13,12 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fmfl_flower.errors import FmflError
-from fmfl_flower.ledger.chain import FORMAT, BrokenBooks, Head, Row, check_link, head_after
+from fmfl_flower.ledger.chain import BrokenBooks, Head, Row, check_link, head_after
 from fmfl_flower.ledger.keys import sign, signature_holds
 
 FILE_NAME = "ledger.sqlite"
+# Format 2 adds kinds of entry and fields. Hashes and signatures are those of format 1.
+FORMAT = 2
 SCHEMA = {
     "entries": "CREATE TABLE entries (number INTEGER PRIMARY KEY, written TEXT NOT NULL,"
     " body TEXT NOT NULL, lines TEXT NOT NULL, state_hash TEXT NOT NULL, hash TEXT NOT NULL,"
@@ -80,8 +82,8 @@ class Store:
         """Append `row`, move the head to it, and replace the named parts of the checkpoint."""
         run = self._db.execute
         with self.transaction(write=True):
+            run(f"PRAGMA user_version = {FORMAT}")
             if row.number == 0:
-                run(f"PRAGMA user_version = {FORMAT}")
                 for statement in SCHEMA.values():
                     run(statement)
             run("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", astuple(row))
@@ -159,9 +161,9 @@ class Store:
         if self.is_blank():
             raise FmflError(f"{self.path} has no entries: its run stopped before it began.")
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version != FORMAT:
+        if not 1 <= version <= FORMAT:
             raise FmflError(
-                f"{self.path} has format {version}, and this fmfl-flower reads format {FORMAT}."
+                f"{self.path} has format {version}, and this fmfl-flower reads 1 to {FORMAT}."
             )
         found = self._db.execute("SELECT name, sql FROM sqlite_master").fetchall()
         for name, _ in sorted(set(found) ^ SCHEMA.items(), key=str):

@@ -168,8 +168,8 @@ def test_a_file_cut_short_gets_a_message(run, keep):
 
 def test_another_format_or_no_ledger_gets_a_message(run, tmp_path):
     with closing(sqlite3.connect(run / "ledger.sqlite")) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(FmflError, match="has format 2"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(FmflError, match="has format 3"):
         verify(run)
     with pytest.raises(FmflError, match=r"There is no ledger\.sqlite"):
         verify(tmp_path / "nowhere")
