@@ -173,7 +173,7 @@ def check_extract(
                     raise Breach("holds a receipt for another history: it was rewritten by here")
                 matched, unconfirmed = matched + 1, 0
             bought = rules.check(record, item.round)
-            if last and account.progress > progress:
+            if last and not bought and account.progress > progress:
                 bought = last.agreed  # also for a model that came to be evaluated, or to keep
             if bought and agreement(run=run, silo=silo, offer=bought) not in accepted:
                 raise Breach("is charged under an offer that it never accepted")

@@ -4,7 +4,7 @@ import pytest
 
 from fmfl_flower.ledger.chain import BrokenBooks
 from fmfl_flower.ledger.extract import check_extract, make_extract
-from fmfl_flower.ledger.records import Opening, Posting
+from fmfl_flower.ledger.records import Event, Opening, Posting, Reply
 from fmfl_flower.ledger.verify import verify
 from tests.books.drafts import editing, forge
 from tests.books.test_bends import changed, closing, third_round, trusting_box
@@ -93,6 +93,12 @@ def test_each_bend_is_caught(original, tmp_path, rule):
 def test_a_silo_is_not_billed_for_a_final_model_that_it_declined(original, tmp_path):
     change = closing(lambda entry: {"delivered_to": (*entry.delivered_to, "thrifty")})
     with pytest.raises(BrokenBooks, match="'thrifty' is listed for a final model"):
+        verify(forge(original / "run", tmp_path / "run", change))
+
+
+def test_a_silo_is_not_served_on_an_offer_that_it_declined_in_the_same_round(original, tmp_path):
+    change = editing("thrifty", 4, lambda _: {"event": Event.SERVED, "reply": Reply.MISSING})
+    with pytest.raises(BrokenBooks, match="served without having accepted"):
         verify(forge(original / "run", tmp_path / "run", change))
 
 

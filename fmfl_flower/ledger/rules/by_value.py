@@ -73,7 +73,7 @@ class BillsByValue:
     def _note_model(self, line: Line, bought: Offer | None) -> None:
         last = self._line
         # A model that it was not served in this round came with the last round's evaluation.
-        evaluated = bool(last and last.accepted and last.reply is Reply.AGGREGATED)
+        evaluated = bool(last and last.accepted and last.status is not Status.SUSPENDED)
         if line.sent is None:
             if bought:
                 raise Breach("was served a model whose progress is not on record")

@@ -136,6 +136,8 @@ class SiloRules:
             return None
         if self._previous and self._previous.accepted:
             return self._previous.accepted
+        if self._rulebook.tariff and line.accepted:
+            return line.accepted  # just before the work; a list price covers every model
         if self._gated:
             raise Breach("was served without having accepted an offer for the round")
         return None
