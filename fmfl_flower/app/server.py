@@ -126,6 +126,8 @@ class Server:
             seed=self.seed,
             standing_orders=self.standing_orders,
             settings=self._record(),
+            shield=True,
+            keep_state=False,  # the stash has it
             keep_best=settings.keep == "best",
             stop=lambda: convergence.reason_to_stop(self._losses, settings),
             test=self._before_commit,

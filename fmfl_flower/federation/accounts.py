@@ -36,6 +36,7 @@ class Account(BaseModel):
     key: str | None = None  # as enrolled, or the first that it signed with
     bid: dict[str, float] = Field(default_factory=dict)
     contacted: bool = False  # it has sent a sound reply to the starting checkpoint
+    introduced: bool = False  # it has evaluated the starting checkpoint, with an offer beside it
     first_configs: Configs | None = None  # its own part of those that it got then, and in audits
     answers_offers: bool = False
     silent: bool = False  # the last message to it went unanswered

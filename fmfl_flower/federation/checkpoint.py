@@ -1,13 +1,14 @@
 """The starting checkpoint, as it is sent at first contact and in audits."""
 
 from collections.abc import Collection, Iterable
+from itertools import cycle
 from statistics import median
 
 import numpy as np
 from pydantic import BaseModel
 
 from fmfl_flower.federation.accounts import Configs
-from fmfl_flower.federation.models import Layout, Model
+from fmfl_flower.federation.models import Layout, Model, length
 from fmfl_flower.mechanism.evidence import PERTURBATION
 
 
@@ -50,3 +51,23 @@ class StartingConditions(BaseModel, ser_json_inf_nan="constants", defer_build=Tr
 
     def perturb(self, start: Model, layout: Layout, rng: np.random.Generator) -> Model:
         return layout.perturb(start, norm=PERTURBATION * self.update_norm, rng=rng)
+
+
+def as_at_the_start(further: Model, *, current: Model, start: Model) -> Model:
+    """Return what stands in for arrays that are sent beside the model and would give it away.
+
+    A model, such as a teacher, becomes the start, and a correction, such as a control variate,
+    becomes zero. Arrays that are not shaped like the model's stay, and so does a mask.
+    """
+    names = list(further if further.keys() <= current.keys() else current)
+    pairs = list(zip(further.values(), cycle(names)))
+    if len(pairs) % max(1, len(names)) or any(a.shape != current[key].shape for a, key in pairs):
+        return further
+    floats = [(array, current[key]) for array, key in pairs if array.dtype.kind == "f"]
+    if all(np.isin(array, (0, 1)).all() for array, _ in floats):
+        return further
+    is_model = sum(length(a - model) ** 2 - length(a) ** 2 for a, model in floats) < 0
+    return {
+        name: start[key].astype(array.dtype) if is_model else np.zeros_like(array)
+        for name, (array, key) in zip(further, pairs, strict=True)
+    }

@@ -72,6 +72,7 @@ class Federation:
         self.evaluated: Set[str] = set()  # the silos that have shown they hold the latest model
         self.planned_rounds: int | None = None
         self.begun = False
+        self.strategy_state = b""  # saved with each round, and not read here
         self._resumed = False  # and has held no round since
         self._referee: ValidationReferee | None = None
         self._outcome: Outcome | None = None
@@ -101,7 +102,8 @@ class Federation:
             self.start = self.layout.restore(checkpoint.start)
             self.start_referee = self.referee(self.start)
             self.model = self.final_model = self.layout.restore(checkpoint.model)
-            memory, state = checkpoint.state.split(b"\n")
+            memory, state, *rest = checkpoint.state.split(b"\n", 2)
+            self.strategy_state = b"".join(rest)
             self.memory = Memory.model_validate_json(memory)
             self.mechanism.state = self.mechanism.state.model_validate_json(state)
             if checkpoint.best and self.memory.best_round:
@@ -221,7 +223,7 @@ class Federation:
 
     def commit(
         self, round_number: int, model: Model, lines: list[Line], *, cost: int, note: str
-    ) -> None:
+    ) -> Round:
         """Write the round, the standings and the new model in one atomic step."""
         stored = serialise(model)
         set_aside = self._judge(model, round_number)
@@ -240,11 +242,12 @@ class Federation:
         self.memory.completed = round_number
         state = b""
         if self.setup.out is not None:
-            parts = (self.memory, self.mechanism.state)
-            state = b"\n".join(part.model_dump_json().encode() for part in parts)
+            parts = [p.model_dump_json().encode() for p in (self.memory, self.mechanism.state)]
+            state = b"\n".join(filter(None, [*parts, self.strategy_state]))
         self.ledger.commit(entry, state=state, model=stored, best=set_aside)
         if self.setup.on_round:
             self.setup.on_round(entry)
+        return entry
 
     def entitled(self) -> list[str]:
         """Return the silos to which the final model is due: paid up, and in good standing.

@@ -11,24 +11,29 @@ from fmfl_flower.errors import FmflError
 from fmfl_flower.mechanism.evidence import Vector
 
 Model = Mapping[str, NDArray]
+# Far above any trained weight, and far enough below float32's limit for sums of squares.
+LARGEST_VALUE = 1e12
 
 
 class Layout:
     """Where each floating-point array of a model lies in the flat vector.
 
-    Integer buffers, such as batch counters, travel with the model but are not measured.
+    Integer buffers, such as batch counters, travel with the model but are not measured. Nor are
+    its `masks`: the arrays that hold infinity or its like from the start.
     """
 
     def __init__(self, model: Model) -> None:
         self.shapes = {key: array.shape for key, array in model.items()}
         self._spans: dict[str, slice] = {}
         self.size = 0
-        for key, array in model.items():
-            if array.dtype.kind == "f":
+        floats = {key: array for key, array in model.items() if array.dtype.kind == "f"}
+        self.masks = {key: array for key, array in floats.items() if not in_range(array).all()}
+        for key, array in floats.items():
+            if key not in self.masks:
                 self._spans[key] = slice(self.size, self.size + array.size)
                 self.size += array.size
         if not self.size:
-            raise FmflError("the starting model holds no floating-point arrays to train")
+            raise FmflError("the starting model holds no finite floating-point arrays to train")
 
     def difference(self, new: Model, old: Model) -> Vector:
         vector = np.empty(self.size, dtype=np.float32)
@@ -65,16 +70,24 @@ class Layout:
         return math.hypot(*(max(float(np.finfo(a.dtype).eps), single) * length(a) for a in arrays))
 
     def restore(self, stored: bytes) -> Model:
-        arrays = safetensors.numpy.load(stored)
+        arrays = deserialise(stored)
         if {key: array.shape for key, array in arrays.items()} != self.shapes:
             raise FmflError("cannot resume: the ledger holds a model with other arrays or shapes")
         return {key: arrays[key] for key in self.shapes}
+
+
+def in_range(array: NDArray) -> NDArray[np.bool_]:
+    return np.abs(array) < np.float64(LARGEST_VALUE)
 
 
 def length(vector: Vector) -> float:
     """Return the Euclidean norm; infinity, without a warning, if it overflows."""
     with np.errstate(over="ignore", invalid="ignore"):
         return float(np.linalg.norm(vector.astype(np.float32, copy=False)))
+
+
+def deserialise(stored: bytes) -> Model:
+    return safetensors.numpy.load(stored)
 
 
 def serialise(model: Model) -> bytes:

@@ -36,6 +36,7 @@ class Notice(Frozen):
     asks: tuple[str, ...] = ()
     receipt: Receipt | None = None
     closing: bool = False
+    record: str | None = None  # the array record that holds the model, unless it is the first
 
     def text(self) -> str:
         """Defaults are left out, so that an earlier release's silo reads all that it knows of."""

@@ -3,85 +3,173 @@
 import io
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Flag, auto
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fmfl_flower.federation.models import Model
+from fmfl_flower.federation.models import LARGEST_VALUE, Model, in_range
 
-# Far above any trained weight, and far enough below float32's limit for sums of squares.
-LARGEST_VALUE = 1e12
 HEADER_BYTES = 1024
 
 Shapes = Mapping[str, tuple[int, ...]]
+Faults = dict[str, str]
+Item = TypeVar("Item")
 
 
 class Malformed(Exception):
     """A reply cannot be used. The message says why."""
 
 
+class Needs(Flag):
+    """What an aggregation rule needs of a round's replies, or else it raises."""
+
+    NOTHING = 0
+    COUNT = auto()
+    SAME_ARRAYS = auto()
+    SAME_METRICS = auto()
+    MODEL_ALONE = auto()  # all of the model's arrays, and no others
+    ALL = COUNT | SAME_ARRAYS | SAME_METRICS | MODEL_ALONE
+
+
+class Form(NamedTuple):
+    arrays: frozenset[str]
+    further_records: frozenset[str] = frozenset()
+
+
 @dataclass(frozen=True, kw_only=True)
 class RawReply:
-    """A reply as it came, in terms of neither Flower API. Arrays are still .npy bytes."""
+    """A reply as it came, in terms of neither Flower API. Arrays are still .npy bytes.
+
+    `further` holds its other array and metric records by name, each with any arrays in it.
+    """
 
     arrays: Mapping[str, bytes] = field(default_factory=dict)
     examples: object = None
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    further: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)
     response: object = None
     fault: str = ""  # what the face itself found wrong
+
+    @property
+    def form(self) -> Form:
+        return Form(frozenset(self.arrays), frozenset(self.further))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SoundReply:
-    """A reply that any aggregation rule can take. `encoded` is None once `model` is altered."""
+    """A reply that may be aggregated. `encoded` is None once `model` is altered."""
 
     model: Model
     encoded: Mapping[str, bytes] | None
     examples: float
     metrics: Mapping[str, Any]
+    further: Mapping[str, Shapes] = field(default_factory=dict)
+    count_is_cut: bool = False
+
+
+class FormCheck:
+    """Checks one kind of reply, round after round.
+
+    A reply may hold the arrays that its node was sent. It may also have the form that most replies
+    have, as when every client keeps a layer to itself or adds a record. `masks` are the arrays
+    that the starting model itself has out of range, such as an attention mask.
+    """
+
+    def __init__(self, shapes: Shapes, needs: Needs = Needs.ALL, masks: Model | None = None):
+        self._shapes, self._needs, self._masks = shapes, needs, masks or {}
+        self._usual: Form | None = None
+        self.has_seen_a_fit = False
+
+    def __call__(
+        self, replies: Mapping[str, RawReply], sent: Mapping[str, Set[str]] | None = None
+    ) -> tuple[dict[str, SoundReply], Faults]:
+        """Return the sound replies and the fault of each other. `sent` names each node's arrays."""
+        self._note_forms([reply.form for reply in replies.values() if not reply.fault])
+        uncounted = Needs.COUNT not in self._needs and len(replies) > 1
+        if uncounted and not any(reply.examples for reply in replies.values()):
+            replies = {name: replace(reply, examples=1) for name, reply in replies.items()}
+
+        def check(name: str, reply: RawReply) -> SoundReply:
+            return self._check(reply, Form(frozenset((sent or {}).get(name, self._shapes))))
+
+        sound, faults = _sift(replies, check)
+        sound, unlike = conform(sound, self._needs)
+        return sound, faults | unlike
+
+    def _note_forms(self, forms: list[Form]) -> None:
+        # The form so far has a vote too, so that a lone reply cannot set a new one.
+        votes = [*forms, self._usual] if self._usual else forms
+        for form in _of_most(([form] for form in votes), len(votes)):
+            has_model = not self._shapes or form.arrays & self._shapes.keys()
+            if has_model and Needs.MODEL_ALONE not in self._needs:
+                self._usual = form
+
+    def _check(self, reply: RawReply, as_sent: Form) -> SoundReply:
+        if reply.fault:
+            raise Malformed(reply.fault)
+        if reply.form not in (as_sent, self._usual):
+            raise Malformed(_misfit(reply.form, self._usual or as_sent))
+        keys = dict.fromkeys([*(key for key in self._shapes if key in reply.arrays), *reply.arrays])
+        model = {key: _array(key, reply.arrays[key], self._shapes.get(key)) for key in keys}
+        if isinstance(reply.examples, bool) or not isinstance(reply.examples, int | float):
+            raise Malformed("it gives no example count")
+        self.has_seen_a_fit = True
+        if not 0 < reply.examples < 2**63:
+            raise Malformed(f"its example count is {reply.examples}")
+        for key, array in model.items():
+            if (mask := self._masks.get(key)) is not None:
+                array = array[in_range(mask) | (np.isnan(array) & ~np.isnan(mask))]
+            _require_in_range(key, array)
+        return SoundReply(
+            model=model,
+            encoded=reply.arrays,
+            examples=reply.examples,
+            metrics=reply.metrics,
+            further={name: _further_shapes(arrays) for name, arrays in reply.further.items()},
+        )
 
 
 def check_replies(
     replies: Mapping[str, RawReply], shapes: Shapes
-) -> tuple[dict[str, SoundReply], dict[str, str]]:
-    """Return the sound replies, all in one form, and the fault of each other reply."""
-    sound, faults = {}, {}
-    for name, reply in replies.items():
-        try:
-            sound[name] = _check(reply, shapes)
-        except Malformed as fault:
-            faults[name] = str(fault)
-    # Flower's strategies raise unless replies agree in form, so the majority's form rules.
-    forms = Counter(form for reply in sound.values() for form in _metric_forms(reply))
-    usual_metrics = {form for form, count in forms.items() if 2 * count > len(sound)}
-    dtypes = Counter(_dtypes(reply.model) for reply in sound.values())
-    for name in list(sound):
-        try:
-            sound[name] = _conform(sound[name], usual_metrics, dtypes.most_common(1)[0][0])
-        except Malformed as fault:
-            faults[name] = str(fault)
-            del sound[name]
-    return sound, faults
+) -> tuple[dict[str, SoundReply], Faults]:
+    """Return the replies that hold just these arrays, all in one form, and the others' faults."""
+    return FormCheck(shapes)(replies)
 
 
-def _examples(examples: object) -> float:
-    if isinstance(examples, bool) or not isinstance(examples, int | float):
-        raise Malformed("it gives no example count")
-    if not 0 < examples < 2**63:
-        raise Malformed(f"its example count is {examples}")
-    return examples
+def conform(sound: Mapping[str, SoundReply], needs: Needs) -> tuple[dict[str, SoundReply], Faults]:
+    """Bring replies into the form that most have, as far as is needed, or give their faults."""
+    replies = sound.values()
+    # Of an array's number types, the commonest comes last and so stands.
+    counts = Counter((key, array.dtype) for reply in replies for key, array in reply.model.items())
+    dtypes = dict(pair for pair, _ in reversed(counts.most_common()))
+    metrics = _of_most((_metric_forms(reply) for reply in replies), len(sound))
+    layouts = Counter(_layout(reply) for reply in replies)
+
+    def conformed(_: str, reply: SoundReply) -> SoundReply:
+        if Needs.SAME_ARRAYS in needs and _layout(reply) != layouts.most_common(1)[0][0]:
+            raise Malformed("its arrays differ from those of most replies")
+        if Needs.SAME_METRICS in needs:
+            reply = _with_metrics(reply, metrics)
+        return _with_dtypes(reply, dtypes)
+
+    return _sift(sound, conformed)
 
 
 def decode(blob: bytes) -> NDArray:
     """Return the array in .npy bytes as a read-only view, allocating nothing on their word."""
     end = 10 + int.from_bytes(blob[8:10], "little")
-    shape, fortran_order, dtype = _header(blob[: min(end, HEADER_BYTES)])
-    order: Any = "F" if fortran_order else "C"
-    return np.frombuffer(blob, dtype, offset=end).reshape(shape, order=order)
+    try:
+        shape, fortran_order, dtype = _header(blob[: min(end, HEADER_BYTES)])
+        order: Any = "F" if fortran_order else "C"
+        return np.frombuffer(blob, dtype, offset=end).reshape(shape, order=order)
+    except Exception as error:  # NumPy's header parser raises errors of many kinds
+        raise Malformed("is not a readable NumPy array") from error
 
 
 @lru_cache(maxsize=4096)
@@ -91,42 +179,74 @@ def _header(prefix: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     return np.lib.format.read_array_header_1_0(stream)
 
 
-def _check(reply: RawReply, shapes: Shapes) -> SoundReply:
-    if reply.fault:
-        raise Malformed(reply.fault)
-    if shapes and not reply.arrays:
-        raise Malformed("it holds no arrays")
-    if missing := shapes.keys() - reply.arrays.keys():
-        raise Malformed(f"it lacks the array {min(missing)!r}")
-    if extra := reply.arrays.keys() - shapes.keys():
-        raise Malformed(f"it has an extra array, {min(extra)[:40]!r}")
-    return SoundReply(
-        examples=_examples(reply.examples),
-        model={key: _array(key, reply.arrays[key], shape) for key, shape in shapes.items()},
-        encoded=reply.arrays,
-        metrics=reply.metrics,
+def _sift(
+    replies: Mapping[str, Item], check: Callable[[str, Item], SoundReply]
+) -> tuple[dict[str, SoundReply], Faults]:
+    sound, faults = {}, {}
+    for name, reply in replies.items():
+        try:
+            sound[name] = check(name, reply)
+        except Malformed as fault:
+            faults[name] = str(fault)
+    return sound, faults
+
+
+def _of_most(groups: Iterable[Iterable[Item]], count: int) -> list[Item]:
+    """Return the items that more than half of `count` groups hold."""
+    counts = Counter(item for group in groups for item in group)
+    return [item for item, times in counts.items() if 2 * times > count]
+
+
+def _misfit(form: Form, right: Form) -> str:
+    if right.arrays and not form.arrays:
+        return "it holds no arrays"
+    differences = (
+        ("it lacks the array", right.arrays - form.arrays),
+        ("it has an extra array,", form.arrays - right.arrays),
+        ("it has an extra record,", form.further_records - right.further_records),
+        ("it lacks the record", right.further_records - form.further_records),
     )
+    return next(f"{text} {min(names)[:40]!r}" for text, names in differences if names)
 
 
-def _array(key: str, blob: bytes, shape: tuple[int, ...]) -> NDArray:
-    limit = 8 * math.prod(shape) + HEADER_BYTES
-    if len(blob) > limit:
-        raise Malformed(f"array {key!r} takes {len(blob):,} bytes; its shape allows {limit:,}")
+def _array(key: str, blob: bytes, shape: tuple[int, ...] | None) -> NDArray:
+    """An array that is no part of the model may have any shape."""
+    label = f"array {key[:200]!r}"
+    if shape is not None and len(blob) > (limit := 8 * math.prod(shape) + HEADER_BYTES):
+        raise Malformed(f"{label} takes {len(blob):,} bytes; its shape allows {limit:,}")
     try:
         array = decode(blob)
-    except Exception as error:  # NumPy's header parser raises errors of many kinds
-        raise Malformed(f"array {key!r} is not a readable NumPy array") from error
+    except Malformed as fault:
+        raise Malformed(f"{label} {fault}") from fault
     if array.dtype.kind not in "biuf" or not array.dtype.isnative:
-        raise Malformed(f"array {key!r} holds {str(array.dtype)[:40]}, not plain numbers")
-    if array.shape != shape:
-        raise Malformed(f"array {key!r} has shape {array.shape}, not {shape}")
-    return _finite(key, array)
-
-
-def _finite(key: str, array: NDArray) -> NDArray:
-    if array.size and not -LARGEST_VALUE < float(array.min()) <= float(array.max()) < LARGEST_VALUE:
-        raise Malformed(f"array {key!r} holds NaN, infinity or a value past {LARGEST_VALUE:g}")
+        raise Malformed(f"{label} holds {str(array.dtype)[:40]}, not plain numbers")
+    if shape not in (None, array.shape):
+        raise Malformed(f"{label} has shape {array.shape}, not {shape}")
     return array
+
+
+def _require_in_range(key: str, array: NDArray) -> None:
+    if array.size and not -LARGEST_VALUE < float(array.min()) <= float(array.max()) < LARGEST_VALUE:
+        raise Malformed(
+            f"array {key[:200]!r} holds NaN, infinity or a value past {LARGEST_VALUE:g}"
+        )
+
+
+def _further_shapes(record: Mapping[str, bytes]) -> Shapes:
+    """What such a record holds is the strategy's affair, but NaN would reach the model by it."""
+    arrays = {}
+    for key, blob in record.items():
+        with suppress(Malformed):
+            arrays[key] = decode(blob)
+    for key, array in arrays.items():
+        if array.dtype.kind == "f":
+            _require_in_range(key, array)
+    return {key: array.shape for key, array in arrays.items()}
+
+
+def _layout(reply: SoundReply) -> Hashable:
+    own = frozenset((key, array.shape) for key, array in reply.model.items())
+    return own, frozenset((name, *sorted(shapes.items())) for name, shapes in reply.further.items())
 
 
 def _metric_forms(reply: SoundReply) -> set[tuple[str, str]]:
@@ -138,22 +258,18 @@ def _metric_forms(reply: SoundReply) -> set[tuple[str, str]]:
     return {(key, form(value)) for key, value in reply.metrics.items()}
 
 
-def _dtypes(model: Model) -> tuple[np.dtype, ...]:
-    return tuple(array.dtype for array in model.values())
-
-
-def _conform(
-    reply: SoundReply, metrics: set[tuple[str, str]], dtypes: tuple[np.dtype, ...]
-) -> SoundReply:
-    if lacking := metrics - _metric_forms(reply):
+def _with_metrics(reply: SoundReply, usual: list[tuple[str, str]]) -> SoundReply:
+    if lacking := set(usual) - _metric_forms(reply):
         key, form = min(lacking)
         raise Malformed(f"it lacks the metric {key!r} ({form}) that most replies have")
-    if _dtypes(reply.model) != dtypes:
-        with np.errstate(over="ignore", invalid="ignore"):
-            model = {
-                key: _finite(key, array.astype(dtype))
-                for (key, array), dtype in zip(reply.model.items(), dtypes, strict=True)
-            }
-        reply = replace(reply, model=model, encoded=None)
-    kept = {key for key, _ in metrics}
+    kept = dict(usual)
     return replace(reply, metrics={k: v for k, v in reply.metrics.items() if k in kept})
+
+
+def _with_dtypes(reply: SoundReply, dtypes: Mapping[str, np.dtype]) -> SoundReply:
+    others = {key: array for key, array in reply.model.items() if array.dtype != dtypes[key]}
+    for key, array in others.items():
+        with np.errstate(over="ignore", invalid="ignore"):
+            others[key] = array.astype(dtypes[key])
+        _require_in_range(key, others[key][in_range(array)])
+    return replace(reply, model={**reply.model, **others}, encoded=None) if others else reply

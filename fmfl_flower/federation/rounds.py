@@ -5,6 +5,8 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from fmfl_flower.federation.accounts import Account, Configs
 from fmfl_flower.federation.charges import charged
 from fmfl_flower.federation.core import Federation
@@ -12,7 +14,7 @@ from fmfl_flower.federation.models import Model, length
 from fmfl_flower.federation.notices import Cargo, Notice, read_response
 from fmfl_flower.federation.offers import STANDING_ORDER, list_price_offer, make_offer, vetted
 from fmfl_flower.federation.register import register
-from fmfl_flower.federation.replies import RawReply, SoundReply, check_replies
+from fmfl_flower.federation.replies import Faults, FormCheck, RawReply, SoundReply
 from fmfl_flower.federation.returners import returners, share_a_key
 from fmfl_flower.federation.turns import (
     MOST_CLAIMS,
@@ -21,12 +23,20 @@ from fmfl_flower.federation.turns import (
     before_screening,
     finite,
 )
-from fmfl_flower.ledger.records import Event, Line, Offer, Reply
+from fmfl_flower.ledger.records import Event, Line, Offer, Reply, Round
 from fmfl_flower.mechanism.evidence import Evidence, Silo, Update
-from fmfl_flower.mechanism.protocol import Admission, Quote
+from fmfl_flower.mechanism.protocol import Action, Admission, Quote
 from fmfl_flower.mechanism.terms import to_minor
 
 LARGEST_COST = 1e12
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """What the inner strategy meant for one silo. `arrays` is None where it is the whole model."""
+
+    configs: Configs
+    arrays: Model | None = None
 
 
 @dataclass(frozen=True)
@@ -39,12 +49,15 @@ class Dispatch:
 
 
 class OpenRound:
-    """Create it, send `dispatches`, `review` the replies, aggregate what it returns, `settle`.
+    """A round takes these steps, in order.
 
-    If there are `audits`, send those first, in an exchange of their own, and `take_audits`.
+    1. Send `audits`, if there are any, in an exchange of their own, and `take_audits`.
+    2. Send `dispatches()`, `review` the replies, and aggregate those that it returns.
+    3. Before an evaluation, send its `introductions` and `take_introductions`.
+    4. `settle`.
 
-    `chosen` holds the silos that the inner strategy sampled, with the configs it meant for each.
-    `unnamed` are the connected silos that are known only by a node id.
+    `chosen` holds the silos that the inner strategy sampled. `unnamed` are the connected silos
+    that are known only by a node id.
     """
 
     def __init__(
@@ -55,20 +68,23 @@ class OpenRound:
         *,
         connected: Set[str],
         unnamed: Set[str],
-        chosen: Mapping[str, Configs],
+        chosen: Mapping[str, Instruction],
+        check: FormCheck,
     ) -> None:
         federation.require_known(connected)
         self.number = number
         self._federation = federation
         self._mechanism = federation.mechanism
         self._tariff = federation.tariff
-        self._model = model
+        # One list price covers every model, so a silo can accept it and be served at once.
+        self._joins_at_once = federation.gated and self._tariff is not None
+        self._model, self._chosen, self._check = model, chosen, check
         self._rng = federation.rng(number)
         self._starting = federation.memory.starting
-        self._starting.note_configs(chosen.values())
+        self._starting.note_configs([instruction.configs for instruction in chosen.values()])
 
         newcomers = sorted(connected - federation.accounts.keys())
-        self._newcomers, self._unnamed = newcomers, unnamed
+        self._newcomers, self._unnamed, self._connected = newcomers, unnamed, connected
         for name in newcomers:
             federation.open_account(name)
         federation.follow_operator()
@@ -76,48 +92,104 @@ class OpenRound:
         if federation.gated and number > 1:
             self._charge(newcomers)
         self._offer()
-        self.dispatches = {
-            name: self._dispatch(turn, chosen.get(name, {}))
-            for name, turn in self.turns.items()
-            if turn.cargo is not Cargo.NOTHING
-            # A client that knows nothing of offers would fail on a message without arrays.
-            or (federation.gated and turn.account.answers_offers and name in connected)
-        }
+        for name, turn in self.turns.items():
+            if turn.event is Event.FIRST_CONTACT:
+                turn.account.first_configs = self._starting.own_part(chosen[name].configs)
         self.audits = {
-            name: self._audit(turn) for name, turn in self.turns.items() if turn.audited_too
+            name: self._audit(turn)
+            for name, turn in self.turns.items()
+            if turn.audited_too or turn.may_join
         }
         self._answers: dict[str, Update] = {}
         self._audit_faults: dict[str, str] = {}
+        self._unserved: dict[str, RawReply] = {}  # the answers of those that could have joined
+        self.faults: dict[str, str] = {}
+        self.withheld: dict[str, SoundReply] = {}  # each as it would be with no update in it
 
     def take_audits(self, replies: Mapping[str, RawReply]) -> None:
         """Measure the answers to `audits`. They go to the mechanism, and never into the model."""
         asked = {name: replies[name] for name in self.audits if name in replies}
-        sound, self._audit_faults = check_replies(asked, self._federation.layout.shapes)
-        for name, reply in sound.items():
-            self._answers[name] = self._update(reply, self._perturbed_start)
+        sound, faults = self._checked(asked)
+        for name, dispatch in self.audits.items():
+            turn = self.turns[name]
+            if turn.may_join and name in asked:
+                self._take_answer(turn, asked[name], in_good_order=name in sound)
+                if not (name in sound and turn.account.accepted):
+                    self._unserved[name] = asked[name]
+                    continue
+                turn.receive(sound[name], None)
+                turn.join()
+            if name in sound and dispatch.model:
+                self._answers[name] = self._update(sound[name], dispatch.model)
+            elif name in faults:
+                self._audit_faults[name] = faults[name]
         self.audits = {}
+
+    def dispatches(self) -> dict[str, Dispatch]:
+        """Return the round's own messages."""
+        return {
+            name: self._dispatch(turn)
+            for name, turn in self.turns.items()
+            if self._gets_message(turn) and not self.failed_to_join(name)
+        }
+
+    def is_working(self, name: str) -> bool:
+        """Whether the strategy may expect a silo's update, and so should hear if it fails."""
+        turn = self.turns.get(name)
+        return turn is not None and self._is_live(turn)
+
+    def failed_to_join(self, name: str) -> bool:
+        """Whether the strategy lacks a silo's update because it did not answer the start."""
+        turn = self.turns.get(name)
+        return turn is not None and turn.may_join and turn.event is not Event.SERVED
 
     def review(self, replies: Mapping[str, RawReply]) -> dict[str, SoundReply]:
         """Measure the replies, and return those to aggregate, bounded and sorted by name."""
-        self._take_answers(replies)
+        replies = {**replies, **self._unserved}
+        for name, turn in self.turns.items():
+            if self._is_due_to_answer(turn):
+                turn.account.silent = name not in replies
+            if name in replies and not turn.may_join:
+                self._take_answer(turn, replies[name])
         trainers = [n for n, turn in self.turns.items() if turn.cargo is not Cargo.NOTHING]
-        sound, faults = check_replies(
-            {name: replies[name] for name in trainers if name in replies},
-            self._federation.layout.shapes,
-        )
+        sound, self.faults = self._checked({n: replies[n] for n in trainers if n in replies})
         for name in trainers:
-            self.turns[name].receive(sound.get(name), faults.get(name))
+            self.turns[name].receive(sound.get(name), self.faults.get(name))
         self._place_standing_orders()
-        evidence = self._evidence(sound, faults)
+        evidence = self._evidence(sound, self.faults)
         for name, assessment in self._mechanism.review(evidence, self._rng).items():
             self.turns[name].assess(assessment)
-        admitted = {
-            name: self._bound(self.turns[name], sound[name], update, evidence.silos[name])
-            for name, update in evidence.live.items()
-        }
-        return {name: reply for name, reply in admitted.items() if reply}
+        admitted: dict[str, SoundReply] = {}
+        for name, update in evidence.live.items():
+            turn = self.turns[name]
+            reply = self._bound(turn, sound[name], update, evidence.silos[name])
+            (admitted if turn.admitted else self.withheld)[name] = reply
+        return admitted
 
-    def settle(self, model: Model | None, note: str = "") -> None:
+    def strangers(self) -> list[str]:
+        """Return the silos that have been made an offer, and have never had a message with one."""
+        return [
+            name
+            for name, turn in self.turns.items()
+            if self._joins_at_once and turn.event is Event.IDLE and turn.account.offer
+            if not (turn.account.answer or turn.account.answers_offers)
+        ]
+
+    def introductions(self, evaluators: Set[str]) -> dict[str, Dispatch]:
+        """Return the offers that strangers must accept before they may evaluate the model."""
+        federation = self._federation
+        return {
+            name: Dispatch(federation.notice(name, self.number, Cargo.START), federation.start)
+            for name in self.strangers()
+            if name in evaluators
+        }
+
+    def take_introductions(self, replies: Mapping[str, RawReply]) -> None:
+        for name in replies.keys() & set(self.strangers()):
+            self.turns[name].account.introduced = True
+            self._take_answer(self.turns[name], replies[name], in_good_order=True)
+
+    def settle(self, model: Model | None, note: str = "") -> Round:
         """Book the round. `model` is the aggregate, or None if the model stays."""
         federation = self._federation
         if model is None:
@@ -136,21 +208,25 @@ class OpenRound:
                 if turn.forfeits_presence:
                     turn.miss()
         lines = [self._line(turn, fee) for turn in self.turns.values()]
-        federation.commit(self.number, model, lines, cost=cost, note=note)
         # The face keeps this round for its evaluation, which needs none of the models in it.
-        self.dispatches, self._answers, self._model = {}, {}, model
+        self._answers, self._unserved, self._chosen, self.withheld = {}, {}, {}, {}
+        self._model = model
         self.__dict__.pop("_perturbed_start", None)
+        return federation.commit(self.number, model, lines, cost=cost, note=note)
 
     def may_evaluate(self, name: str) -> bool:
-        """Whether a silo may see this round's model: it bought the round and is still admitted."""
+        """Whether a silo may see this round's model: it has bought it and is in good standing."""
         turn = self.turns.get(name)
         if turn is None or not self._federation.gated:
             return not self._federation.gated
+        account = turn.account
+        if self._tariff:
+            # It is the next round's offer that covers this model.
+            rested = turn.event is Event.IDLE and not account.silent
+            return account.accepted and (turn.admitted or rested) and not account.suspended
         # Round 1 costs nothing, so there it is enough to have taken part and accepted round 2.
-        # Under a tariff it is always the next round's offer that covers this model.
-        ahead = self._tariff is not None or self.number == 1
-        bought = turn.account.accepted if ahead else turn.event is Event.SERVED
-        return bought and turn.reply is Reply.AGGREGATED and not turn.account.suspended
+        bought = account.accepted if self.number == 1 else turn.event is Event.SERVED
+        return bought and turn.reply is Reply.AGGREGATED and not account.suspended
 
     def _line(self, turn: Turn, fee: int) -> Line:
         line, federation = turn.line(self.number, catch_up_fee=fee), self._federation
@@ -180,7 +256,12 @@ class OpenRound:
             )
             for name in silos
         }
-        candidates = [silos[name] for name, outcome in outcomes.items() if outcome is None]
+        may_join = self._joins_at_once and self.number > 1
+        candidates = [
+            silos[name]
+            for name, outcome in outcomes.items()
+            if outcome is None or (may_join and outcome[0] is Event.FIRST_CONTACT)
+        ]
         admissions = (
             self._mechanism.screen(self.number, candidates, self._rng) if candidates else {}
         )
@@ -189,7 +270,9 @@ class OpenRound:
             account, admission = accounts[name], admissions.get(name, Admission())
             event, reason = outcome or after_screening(account, admission)
             audited = admission.audit and event is Event.SERVED
-            turns[name] = Turn(name, account, event, [reason], audited_too=audited)
+            welcome = may_join and admission.action is Action.SERVE and not account.suspended
+            joins = welcome and event.sends_start
+            turns[name] = Turn(name, account, event, [reason], audited_too=audited, may_join=joins)
         return turns
 
     def _charge(self, newcomers: list[str]) -> None:
@@ -220,7 +303,7 @@ class OpenRound:
         eligible = [
             silo
             for silo in self._register().values()
-            if self._mechanism.gated and self.turns[silo.name].may_be_quoted
+            if self._mechanism.gated and self._may_be_quoted(self.turns[silo.name])
         ]
         quotes = self._mechanism.quote(self.number + 1, eligible, self._rng) if eligible else {}
         for name, turn in self.turns.items():
@@ -228,6 +311,11 @@ class OpenRound:
             account.offer = account.answer = None
             if quote:
                 account.offer = self._offer_for(account, quote, members=len(quotes))
+
+    def _may_be_quoted(self, turn: Turn) -> bool:
+        # A list price needs no measurement, and a silo that was never sampled may have to evaluate.
+        waiting = self._joins_at_once and turn.event is Event.IDLE and not turn.account.suspended
+        return waiting or turn.may_be_quoted
 
     def _offer_for(self, account: Account, quote: Quote, *, members: int) -> Offer:
         if self._tariff is None:
@@ -241,63 +329,89 @@ class OpenRound:
         )
         return offer.model_copy(update={"missed": account.missed, "effort": quote.effort})
 
-    def _dispatch(self, turn: Turn, configs: Configs) -> Dispatch:
+    def _gets_message(self, turn: Turn) -> bool:
+        # A client that knows nothing of offers would fail on a message without arrays.
+        reads_offers = self._federation.gated and turn.account.answers_offers
+        return turn.cargo is not Cargo.NOTHING or (reads_offers and turn.name in self._connected)
+
+    def _is_live(self, turn: Turn) -> bool:
+        """In round 1 the starting checkpoint is the current model."""
+        return turn.cargo is Cargo.CURRENT or (turn.cargo is Cargo.START and self.number == 1)
+
+    def _dispatch(self, turn: Turn) -> Dispatch:
         notice = self._federation.notice(turn.name, self.number, turn.cargo, bought=turn.bought)
-        if turn.event is Event.FIRST_CONTACT:
-            turn.account.first_configs = self._starting.own_part(configs)
+        if turn.may_join:
+            return Dispatch(notice.model_copy(update={"offer": None}))  # it has just accepted it
         if turn.cargo is not Cargo.START or self.number == 1:
             return Dispatch(notice)
-        own = turn.account.first_configs
-        return Dispatch(notice, self._sent(turn), own and self._starting.configs_for(own))
+        return Dispatch(notice, self._sent(turn), self._first_configs(turn))
 
     def _audit(self, turn: Turn) -> Dispatch:
-        """The offer and the receipt go with the round's own message."""
         notice = self._federation.notice(turn.name, self.number, Cargo.START)
+        if turn.may_join:
+            return Dispatch(notice, self._sent(turn), self._first_configs(turn))
+        # The offer and the receipt go with the round's own message.
         notice = notice.model_copy(update={"offer": None, "receipt": None})
-        own = turn.account.first_configs
-        return Dispatch(notice, self._perturbed_start, own and self._starting.configs_for(own))
+        return Dispatch(notice, self._perturbed_start, self._first_configs(turn))
 
-    def _update(self, reply: SoundReply, sent: Model) -> Update:
-        vector = self._federation.layout.difference(reply.model, sent)
-        claims = finite(reply.metrics, MOST_CLAIMS)
-        return Update(vector=vector, norm=length(vector), claims=claims, examples=reply.examples)
+    def _first_configs(self, turn: Turn) -> Configs | None:
+        own = turn.account.first_configs
+        return own and self._starting.configs_for(own)
 
     def _sent(self, turn: Turn) -> Model:
-        if turn.event is Event.AUDITED:
-            return self._perturbed_start
-        return self._federation.start if turn.event is Event.FIRST_CONTACT else self._model
+        if self._is_live(turn):
+            return {**self._model, **(self._chosen[turn.name].arrays or {})}
+        return self._perturbed_start if turn.event is Event.AUDITED else self._federation.start
 
     @cached_property
     def _perturbed_start(self) -> Model:
         return self._starting.perturb(self._federation.start, self._federation.layout, self._rng)
 
-    def _is_due_to_answer(self, turn: Turn) -> bool:
-        return turn.name in self.dispatches or turn.event is Event.ABSENT
+    def _checked(self, replies: Mapping[str, RawReply]) -> tuple[dict[str, SoundReply], Faults]:
+        sent = {name: own.keys() for name in replies if (own := self._chosen[name].arrays)}
+        return self._check(replies, sent)
 
-    def _take_answers(self, replies: Mapping[str, RawReply]) -> None:
-        for name, turn in self.turns.items():
-            account, reply = turn.account, replies.get(name)
-            if self._is_due_to_answer(turn):
-                account.silent = reply is None
-            if reply is None or (reply.response is None and not account.answers_offers):
-                continue
-            account.answers_offers = True
-            response = read_response(reply.response)
-            account.bid |= {k: v for k, v in response.bid.items() if k in self._mechanism.asks}
-            if account.offer is None:
-                continue
+    def _unchanged(self, sent: Model) -> Model:
+        """Return the arrays of a reply with no update in it."""
+        if self._federation.setup.replies == "models":
+            return sent
+        return {key: np.zeros_like(array) for key, array in sent.items()}
+
+    def _update(self, reply: SoundReply, sent: Model) -> Update:
+        """An array that the silo keeps to itself counts as unchanged."""
+        unchanged = self._unchanged(sent)
+        vector = self._federation.layout.difference({**unchanged, **reply.model}, unchanged)
+        if self._federation.setup.replies == "gradients":
+            vector *= -1
+        claims = finite(reply.metrics, MOST_CLAIMS)
+        return Update(vector=vector, norm=length(vector), claims=claims, examples=reply.examples)
+
+    def _is_due_to_answer(self, turn: Turn) -> bool:
+        return self._gets_message(turn) or turn.event is Event.ABSENT
+
+    def _take_answer(self, turn: Turn, reply: RawReply, *, in_good_order: bool = False) -> None:
+        """A reply that is `in_good_order` and ignores the offer places a standing order now."""
+        account = turn.account
+        if reply.response is None and not account.answers_offers:
+            account.answer = STANDING_ORDER if in_good_order and account.offer else None
+            return
+        account.answers_offers = True
+        response = read_response(reply.response)
+        account.bid |= {k: v for k, v in response.bid.items() if k in self._mechanism.asks}
+        if account.offer is not None:
             account.answer = vetted(
                 response.answer,
                 account.offer,
                 run=self._federation.ledger.run_id,
-                silo=name,
+                silo=turn.name,
                 known_key=account.key,
             )
             account.key = account.key or account.answer.key
 
     def _place_standing_orders(self) -> None:
         for account in self._federation.accounts.values():
-            if account.offer and account.contacted and not account.answers_offers:
+            known = account.contacted or account.introduced
+            if account.offer and known and not account.answers_offers:
                 account.answer = STANDING_ORDER
 
     def _evidence(self, sound: Mapping[str, SoundReply], faults: Mapping[str, str]) -> Evidence:
@@ -308,8 +422,7 @@ class OpenRound:
             turn.claims = update.claims
             if not math.isfinite(update.norm):
                 continue  # only when observing, which lets a bad reply spoil the model
-            # In round 1 the starting checkpoint is the current model.
-            if turn.cargo is Cargo.CURRENT or self.number == 1:
+            if self._is_live(turn):
                 live[name] = update
             if turn.cargo is Cargo.START or self.number == 1:
                 audits[name] = update
@@ -331,18 +444,19 @@ class OpenRound:
             observing=self._federation.setup.observe,
         )
 
-    def _bound(
-        self, turn: Turn, reply: SoundReply, update: Update, silo: Silo
-    ) -> SoundReply | None:
-        scale = turn.assessment.scale if turn.assessment else 1.0
-        if self._federation.setup.observe:
+    def _bound(self, turn: Turn, reply: SoundReply, update: Update, silo: Silo) -> SoundReply:
+        setup = self._federation.setup
+        if setup.observe:
             turn.admit(reply.examples, claimed=reply.examples)
             return reply
-        if not scale > 0:
-            return None
+        scale = turn.assessment.scale if turn.assessment else 1.0
+        scale = scale if scale > 0 else 0.0
         if scale != 1:
-            moved = self._federation.layout.move(self._model, scale * update.vector)
-            reply = replace(reply, model=moved, encoded=None)
+            step = (-scale if setup.replies == "gradients" else scale) * update.vector
+            moved = self._federation.layout.move(self._unchanged(self._sent(turn)), step)
+            model = {k: moved[k] if k in self._model else a for k, a in reply.model.items()}
+            reply = replace(reply, model=model, encoded=None)
         weight = min(reply.examples, silo.weight or reply.examples)
-        turn.admit(weight, claimed=reply.examples)
-        return replace(reply, examples=weight)
+        if scale:
+            turn.admit(weight, claimed=reply.examples)
+        return replace(reply, examples=weight, count_is_cut=weight < reply.examples)

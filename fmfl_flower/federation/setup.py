@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import JsonValue
 
+from fmfl_flower.errors import FmflError
 from fmfl_flower.federation.validation import Validation
 from fmfl_flower.ledger.outcome import Outcome
 from fmfl_flower.ledger.records import Enrolment, Round
@@ -41,5 +42,17 @@ class Setup:
     stop: Callable[[], str] | None = None
     # Called once at the close, before the final model is sent. Its result goes on record.
     outcome: Callable[[], Outcome] | None = None
+    # What a train reply's arrays are: the trained model, that less the model that was sent, or the
+    # model that was sent less the trained one.
+    replies: Literal["models", "updates", "gradients"] = "models"
+    # Show the strategy no failures and only replies of the model's exact form. If it raises all
+    # the same, keep the model and go on.
+    shield: bool = False
+    # Save what changes in the strategy with every round, and restore it on resuming.
+    keep_state: bool = True
     # Recorded with the terms. Resuming with other values is refused; further keys are added.
     settings: Mapping[str, JsonValue] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.replies not in ("models", "updates", "gradients"):
+            raise FmflError(f"replies= is models, updates or gradients, not {self.replies!r}")

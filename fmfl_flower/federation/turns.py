@@ -27,10 +27,12 @@ class Turn:
     event: Event
     notes: list[str] = field(default_factory=list)
     audited_too: bool = False  # beside its work
+    may_join: bool = False  # it is served in this round, if it answers the start and accepts
     bought: Offer | None = None
     missed: int = 0  # the rounds added to its arrears in this one
     reply: Reply = Reply.NOT_ASKED
     claims: Mapping[str, float] = field(default_factory=dict)
+    admitted: bool = False  # its update went to the strategy
     weight: float | None = None
     assessment: Assessment | None = None
     replaced: bool = False  # in this round, under a tariff
@@ -76,6 +78,13 @@ class Turn:
         self.notes.append("taken for a node that has gone, it takes over that node's account")
         earlier.notes.append("taken to be back under another name, which its account moves to")
 
+    def join(self) -> None:
+        """Serve it after all. The list price that it has just accepted covers any model."""
+        first = self.event is Event.FIRST_CONTACT
+        self.notes = [f"{'at first contact' if first else 'on its return'} it got the start too"]
+        self.event = Event.SERVED
+        self.buy()
+
     def buy(self) -> None:
         assert self.account.offer is not None
         self.bought = self.account.offer
@@ -83,8 +92,7 @@ class Turn:
 
     def receive(self, reply: SoundReply | None, fault: str | None) -> None:
         if fault:
-            self.reply = Reply.MALFORMED
-            self.notes.append(f"reply dropped: {fault}")
+            self.drop(fault)
         elif reply is None:
             self.reply = Reply.MISSING
             self.notes.append("no reply came")
@@ -93,8 +101,12 @@ class Turn:
             self.account.contacted = True
             self.account.size = self.account.size or reply.examples
 
+    def drop(self, fault: str) -> None:
+        self.reply, self.weight, self.admitted = Reply.MALFORMED, None, False
+        self.notes.append(f"reply dropped: {fault}")
+
     def admit(self, weight: float, *, claimed: float) -> None:
-        self.reply, self.weight = Reply.AGGREGATED, weight
+        self.reply, self.weight, self.admitted = Reply.AGGREGATED, weight, True
         if weight < claimed:
             self.notes.append(f"its claim of {claimed:,.0f} examples counts as {weight:,.0f}")
 

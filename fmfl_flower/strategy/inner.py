@@ -1,25 +1,49 @@
-"""Calling the wrapped strategy safely, under either API."""
+"""What the wrapped strategy is, and what it must be told when screening thins its sample."""
 
-import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
+from flwr.server.strategy import Bulyan as LegacyBulyan
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Bulyan
 
-from fmfl_flower.federation.models import Model
-from fmfl_flower.federation.replies import RawReply, check_replies
+from fmfl_flower.federation.replies import Needs
 
-log = logging.getLogger("flwr")
-Metrics = TypeVar("Metrics")
+
+class Forwarding:
+    """Lets a project reach its strategy's own methods and attributes through the wrapper."""
+
+    strategy: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "strategy" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.strategy, name)
 
 
 def layers(strategy: Any) -> Iterator[Any]:
     """Yield a strategy and those inside it. Flower's wrappers keep theirs in `.strategy`."""
-    while strategy is not None:
+    seen = set()
+    while hasattr(strategy, "configure_evaluate") and id(strategy) not in seen:
+        seen.add(id(strategy))
         yield strategy
         strategy = getattr(strategy, "strategy", None)
+
+
+def setting(strategy: Any, name: str) -> Any:
+    """Return the outermost layer's attribute of that name, or None."""
+    return next((getattr(layer, name) for layer in layers(strategy) if hasattr(layer, name)), None)
+
+
+def needs_of(strategy: Any, hook: str) -> Needs:
+    """Return what Flower's own rule needs of replies. A project's rule gets them as they come."""
+    modules = (getattr(getattr(layer, hook, None), "__module__", "") for layer in layers(strategy))
+    if not all(module.startswith("flwr.") for module in modules):
+        return Needs.NOTHING
+    needs = Needs.COUNT | Needs.SAME_ARRAYS
+    return needs | Needs.SAME_METRICS if hasattr(strategy, "configure_train") else needs
 
 
 def registered_names(grid: Grid) -> dict[int, str]:
@@ -32,39 +56,34 @@ def registered_names(grid: Grid) -> dict[int, str]:
 
 
 @contextmanager
-def noise_scaled_to(strategy: Any, replies: int) -> Iterator[None]:
-    """Keep differential privacy whole when screening lets fewer replies through.
-
-    Flower's wrappers divide their noise by the number of clients that they were told to expect.
-    """
-    private = [layer for layer in layers(strategy) if hasattr(layer, "num_sampled_clients")]
-    expected = [layer.num_sampled_clients for layer in private]
-    for layer in private:
-        layer.num_sampled_clients = min(replies, layer.num_sampled_clients)
+def attributes_set(target: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    """Give an object these attributes, and afterwards the ones that it had."""
+    own = {name: value for name, value in vars(target).items() if name in values}
+    vars(target).update(values)
     try:
         yield
     finally:
-        for layer, count in zip(private, expected, strict=True):
-            layer.num_sampled_clients = count
+        for name in values:
+            vars(target).pop(name, None)
+        vars(target).update(own)
 
 
-def aggregate_safely(
-    aggregate: Callable[[], tuple[Mapping[str, bytes] | None, Metrics]],
-    shapes: Mapping[str, tuple[int, ...]],
-) -> tuple[Model | None, Metrics | None, str]:
-    """Return the new model, the metrics, and a note if the aggregate had to be given up.
+@contextmanager
+def expecting(strategy: Any, *, replies: int, kept_out: int) -> Iterator[None]:
+    """Fit Flower's rules to the replies that get through.
 
-    Sound replies can still upset a rule that acts on their metrics, and must not stop the run.
+    Its privacy wrappers divide their noise by the number of clients that they expect. Bulyan needs
+    4f + 3 replies, and a silo that was kept out is one of the f that it no longer has to allow for.
     """
-    try:
-        encoded, metrics = aggregate()
-    except Exception as error:
-        log.exception("The wrapped strategy could not aggregate; the model stays")
-        return None, None, f"the model stays: the wrapped strategy raised {error!r}"
-    if not encoded:
-        return None, metrics, ""
-    sound, faults = check_replies({"": RawReply(arrays=encoded, examples=1)}, shapes)
-    if faults:
-        log.warning("The model stays, as the aggregate is unusable: %s", faults[""])
-        return None, metrics, f"the model stays, as the aggregate is unusable: {faults['']}"
-    return sound[""].model, metrics, ""
+    with ExitStack() as changes:
+        for layer in layers(strategy):
+            own, fitted = vars(layer), {}
+            if "num_sampled_clients" in own:
+                fitted["num_sampled_clients"] = max(1, min(replies, own["num_sampled_clients"]))
+            if isinstance(layer, Bulyan | LegacyBulyan):
+                key = (
+                    "num_malicious_nodes" if isinstance(layer, Bulyan) else "num_malicious_clients"
+                )
+                fitted[key] = min(own[key], max(own[key] - kept_out, (replies - 3) // 4, 0))
+            changes.enter_context(attributes_set(layer, fitted))
+        yield

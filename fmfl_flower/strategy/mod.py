@@ -8,19 +8,18 @@ from typing import Any, overload
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable, Mod
 from flwr.common import Code, FitRes, Parameters, Status, log
-from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
 from fmfl_flower.federation.member import Member, Purse
 from fmfl_flower.federation.notices import NOTICE_KEY, RESPONSE_KEY, Cargo, Notice, Response
 from fmfl_flower.mechanism.participation import Participation
 from fmfl_flower.strategy.arrays import NUMPY, OUR_RECORD, encoded_arrays, to_model
+from fmfl_flower.strategy.internals import LEGACY_CONFIG, LEGACY_METRICS, fitres_to_recorddict
 from fmfl_flower.terminal import printable
 
 NODE_CONFIG_PREFIX = "fmfl-"
 HELD_OUT_LOSS = "held-out-loss"
 EVALUATION_LOSSES = (HELD_OUT_LOSS, "eval_loss", "eval-loss", "loss")
 EXAMPLE_COUNTS = ("num-examples", "num_examples")
-LEGACY_METRICS = "fitres.metrics"
 
 
 @overload
@@ -53,7 +52,7 @@ def notice_in(message: Message) -> Notice | None:
 
 def respond_in(reply: Message, response: Response) -> None:
     records = reply.content.config_records
-    name = LEGACY_METRICS if LEGACY_METRICS in records else OUR_RECORD
+    name = next((name for name in LEGACY_METRICS if name in records), OUR_RECORD)
     text = response.model_dump_json(exclude_defaults=True)  # so that an earlier release reads it
     reply.content[name] = ConfigRecord({**records.get(name, {}), RESPONSE_KEY: text})
 
@@ -63,10 +62,10 @@ def _participate(
 ) -> Message:
     settings = _with_node_config(settings, context)
     purse = _load_purse(settings, context)
-    notice = notice_in(message)
+    notice, evaluating = notice_in(message), message.metadata.message_type.startswith("evaluate")
     if notice is None:
         reply = call_next(message, context)
-        if reply.has_content() and message.metadata.message_type.startswith("evaluate"):
+        if reply.has_content() and evaluating:
             purse.loss = _figure(reply, EVALUATION_LOSSES)
             _save_purse(purse, settings, context)
         return reply
@@ -75,14 +74,16 @@ def _participate(
     if quote := member.first_quote():
         log(INFO, "fmfl: in this run, %s.", printable(quote))
     if settings.folder and notice.cargo in (Cargo.CURRENT, Cargo.FINAL):
-        member.keep(to_model(encoded_arrays(next(iter(message.content.array_records.values())))))
+        records = message.content.array_records
+        member.keep(to_model(encoded_arrays(records[notice.record or next(iter(records))])))
     if notice.cargo in (Cargo.NOTHING, Cargo.FINAL):
         reply = _empty_reply(message)
     else:
         reply = call_next(message, context)
         if reply.has_error():
             return reply
-        purse.size = _figure(reply, EXAMPLE_COUNTS) or purse.size
+        if not evaluating:
+            purse.size = _figure(reply, EXAMPLE_COUNTS) or purse.size
         member.note_loss(_take_held_out_loss(reply))
     response = member.respond()
     _save_purse(purse, settings, context)
@@ -114,7 +115,7 @@ def _save_purse(purse: Purse, settings: Participation, context: Context) -> None
 
 
 def _empty_reply(message: Message) -> Message:
-    if "fitins.config" not in message.content:
+    if LEGACY_CONFIG not in message.content:
         return Message(RecordDict(), reply_to=message)
     result = FitRes(Status(Code.OK, "answered"), Parameters([], NUMPY), num_examples=0, metrics={})
     return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)

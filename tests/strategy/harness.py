@@ -118,6 +118,22 @@ def inner(face, name="FedAvg", start=None, **options):
     )
 
 
+def train_hook(face):
+    return "aggregate_train" if face == "message" else "aggregate_fit"
+
+
+def subclass(face, **overrides):
+    """Return a project's own FedAvg. Each override gets FedAvg's method, then its arguments."""
+    strategy = inner(face)
+
+    def method(name):
+        parent = getattr(type(strategy), name)
+        return lambda self, *args, **kw: overrides[name](parent.__get__(self), *args, **kw)
+
+    strategy.__class__ = type("Own", (type(strategy),), {name: method(name) for name in overrides})
+    return strategy
+
+
 class Run:
     """`mods` maps a silo's number to the mods around its app, or to the name of a behaviour."""
 
@@ -131,7 +147,8 @@ class Run:
 
     def _mod(self, message, context, call_next):
         silo = context.node_config["silo"]
-        arrays = next(iter(message.content.array_records.values()), {})
+        records = message.content.array_records
+        arrays = records.get("arrays") or next(iter(records.values()), {})
         blobs = {key: blob for key, blob in encoded_arrays(arrays).items() if blob}
         model = list(to_model(blobs).values()) or None
         self.received[silo].append((message.metadata.message_type, notice_in(message), model))
@@ -191,6 +208,12 @@ class Run:
     def lines(self, silo):
         return [line for r in self.rounds for line in r.lines if line.silo == f"silo-{silo}"]
 
+    def evaluations(self):
+        """Return the federated loss by round."""
+        if self.face == "legacy":
+            return dict(self.result.losses_distributed)
+        return {n: m["eval_loss"] for n, m in self.result.evaluate_metrics_clientapp.items()}
+
     def paid(self, silo):
         return sum(p.amount for line in self.lines(silo) for p in line.postings if not p.held)
 
@@ -208,6 +231,14 @@ class Run:
 
 def _bind(mod, call_next):
     return lambda message, context: mod(message, context, call_next)
+
+
+def on_training(mod):
+    def only_then(message, context, call_next):
+        training = message.metadata.message_type == "train"
+        return mod(message, context, call_next) if training else call_next(message, context)
+
+    return only_then
 
 
 def tampering(change, rounds=None):

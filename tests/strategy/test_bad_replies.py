@@ -69,8 +69,8 @@ def test_a_malformed_reply_is_dropped_with_its_reason(face, fault):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda c, a, m: c.update({"more": MetricRecord({"a": 1})}), "2 metric records"),
-        (lambda c, a, m: c.update({"more": ArrayRecord(start_model())}), "2 array records"),
+        (lambda c, a, m: c.update({"more": MetricRecord({"a": 1})}), "extra record, 'more'"),
+        (lambda c, a, m: c.update({"more": ArrayRecord(start_model())}), "extra record, 'more'"),
         (lambda c, a, m: c.clear(), "no arrays"),
         (lambda c, a, m: m.clear(), "no example count"),
         (claim([1, 2]), "no example count"),
@@ -185,7 +185,7 @@ any_change = st.one_of(
 @given(
     face=st.sampled_from(FACES),
     spoilers=st.dictionaries(
-        st.integers(0, 3), st.tuples(any_change, st.sets(st.integers(1, 4))), min_size=1
+        st.integers(0, 3), st.tuples(any_change, st.sets(st.integers(2, 4))), min_size=1
     ),
 )
 def test_generated_replies_never_raise_and_the_model_stays_finite(face, spoilers):

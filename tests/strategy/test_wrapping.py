@@ -15,7 +15,7 @@ from fmfl_flower import IncentiveStrategy, LegacyIncentiveStrategy, Validation
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.records import Event, Reply, Status
 from fmfl_flower.mechanism.verified import Verified
-from tests.strategy.harness import FACES, Run, examples, inner, loss, same_model, tampering
+from tests.strategy.harness import FACES, Run, claim, examples, inner, loss, same_model, tampering
 
 CHEATERS = {0: "hoarder", 1: "sign_flip", 2: "periodic"}
 
@@ -76,7 +76,7 @@ def test_the_projects_own_sampling_and_per_node_config_survive(face):
     start = inner("legacy").initial_parameters
     strategy = Picky() if face == "message" else LegacyPicky(initial_parameters=start)
     run = Run(face).wrapped(25, strategy)
-    assert not run.received[0]
+    assert {kind for kind, *_ in run.received[0]} == {"evaluate"}
     for silo in range(1, 6):
         sent = zip(run.received[silo], run.configs[silo], strict=True)
         trained = [config for (kind, *_), config in sent if kind == "train"]
@@ -90,7 +90,7 @@ def test_the_projects_own_sampling_and_per_node_config_survive(face):
 def test_privacy_noise_grows_as_fewer_replies_are_let_through(face):
     module = message_strategies if face == "message" else legacy_strategies
     start = [np.zeros((24, 4), np.float32), np.zeros(4, np.float32), np.zeros(20_000, np.float32)]
-    poison = tampering(lambda content, arrays, metrics: arrays.pop("0"))
+    poison = tampering(claim(0))
     private = module.DifferentialPrivacyServerSideFixedClipping(
         inner(face, start=start), noise_multiplier=1.0, clipping_norm=6.0, num_sampled_clients=6
     )
