@@ -55,7 +55,9 @@ class Aggregator(Strategy):
         self._optimiser = server_optimiser(settings.server)
         self._variates = ControlVariates()
         self._whitening: Whitening | None = None
-        self._guard = Backtracking(validation.loss, untuned=untuned) if settings.backtrack else None
+        self._guard = None
+        if settings.backtrack:
+            self._guard = Backtracking(validation.training_loss, untuned=untuned)
         self.halvings = 0
         """How often the guard has halved the learning rates."""
 

@@ -1,6 +1,7 @@
 """Reading the validation loss: when to stop, and what to tell the user about the ending.
 
-`losses` holds the loss of the model that training set out from, and then that of each round.
+`losses` holds the loss of the untuned model, and then that of each round. For a classifier it is
+the Brier score, which doubles from an even guess to confident answers at random.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from fmfl_flower.settings import Settings
 
 # Momentum can overshoot for a round, so divergence must last.
-DIVERGED_FACTOR, DIVERGED_ROUNDS = 2, 2
+DIVERGED_FACTOR, DIVERGED_ROUNDS = 1.5, 2
 # The fall in loss over the last quarter of the rounds that is worth more of them.
 STILL_IMPROVING = 0.1
 LOWER_THE_RATE = (
@@ -21,12 +22,12 @@ LOWER_THE_RATE = (
 
 def reason_to_stop(losses: Sequence[float], settings: Settings) -> str:
     """Return why no further round is worth running, or nothing."""
-    if not settings.patience or not losses:
+    if not settings.patience or len(losses) < 2:
         return ""
-    if has_diverged(losses):
+    if has_diverged(losses) and not settings.backtrack:
         return "training diverged"
-    if len(losses) - 1 - int(np.argmin(losses)) >= settings.patience:
-        return f"the validation loss did not fall for {settings.patience} rounds"
+    if len(losses) - 2 - int(np.argmin(losses[1:])) >= settings.patience:
+        return f"the model did not improve for {settings.patience} rounds"
     return ""
 
 
@@ -50,18 +51,16 @@ def remarks(losses: Sequence[float], *, halvings: int) -> list[str]:
 def _ending(losses: Sequence[float]) -> list[str]:
     if len(losses) < 2:
         return []
-    start, last = losses[0], losses[-1]
     if has_diverged(losses):
-        rise = f"the validation loss rose from {start:.3g} to {last:.3g}"
-        return [f"Training diverged: {rise}. {LOWER_THE_RATE}"]
-    if min(losses[1:]) >= start:
-        return [f"No round lowered the validation loss. {LOWER_THE_RATE}"]
+        return [f"Training diverged: it ended far worse than the untuned model. {LOWER_THE_RATE}"]
+    if min(losses[1:]) >= losses[0]:
+        return [f"No round improved on the untuned model. {LOWER_THE_RATE}"]
     lately = max(1, (len(losses) - 1) // 4)
     before = min(losses[:-lately])
-    if (fall := 1 - last / before if before else 0) > STILL_IMPROVING:
+    if (fall := 1 - losses[-1] / before if before else 0) > STILL_IMPROVING:
         rounds = "round" if lately == 1 else f"{lately} rounds"
         return [
-            f"The model was still improving: its validation loss fell by {fall:.0%} in the last "
-            f"{rounds}. More rounds should give a better one."
+            f"The model was still improving: its error on the validation data fell by "
+            f"{fall:.0%} in the last {rounds}. More rounds should give a better one."
         ]
     return []

@@ -12,12 +12,36 @@ Labels = NDArray[np.int64]
 
 # Where the largest class has this many times the rows of the smallest, accuracy flatters.
 UNBALANCED = 3
+SCALINGS = 10
 
 
 def loss_and_accuracy(logits: Logits, labels: Labels) -> dict[str, float]:
-    true = logits[np.arange(len(labels)), labels]
-    loss = np.mean(np.logaddexp.reduce(logits, axis=1, dtype=np.float64) - true)
+    loss = -_log_softmax(logits)[np.arange(len(labels)), labels].mean()
     return {"loss": float(loss), "accuracy": float(np.mean(logits.argmax(axis=1) == labels))}
+
+
+def brier_score(logits: Logits, labels: Labels) -> float:
+    """Unlike cross-entropy it is bounded, so a few wrong labels cannot decide it."""
+    errors = np.exp(_log_softmax(logits))
+    errors[np.arange(len(labels)), labels] -= 1
+    return float(np.mean(np.sum(errors**2, axis=1)))
+
+
+def loss_at_own_priors(logits: Logits, labels: Labels) -> float:
+    """Return the cross-entropy after each class's logit is shifted to suit these rows.
+
+    A model that learns how rare a class is in training then does not look worse on rows in which
+    that class is common. The shifts are found by iterative scaling.
+    """
+    present, ranks, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    logs = _log_softmax(logits[:, present])
+    for _ in range(SCALINGS):
+        logs = _log_softmax(logs + np.log(counts) - np.logaddexp.reduce(logs, axis=0))
+    return -float(logs[np.arange(len(labels)), ranks].mean())
+
+
+def _log_softmax(logits: NDArray[np.floating]) -> NDArray[np.float64]:
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True, dtype=np.float64)
 
 
 def all_scores(logits: Logits, labels: Labels) -> dict[str, float]:

@@ -70,8 +70,17 @@ class Scorer:
     def score(self, adapter: Vector) -> Score:
         return self._score(adapter.tobytes())
 
-    def loss(self, adapter: Vector) -> float:
-        return self.figures(adapter)["loss"]
+    def selection_loss(self, adapter: Vector) -> float:
+        """Return the loss by which a run chooses its best model."""
+        if self.shard.labels is None:
+            return self.score(adapter).loss
+        return metrics.brier_score(self.logits(adapter), self.shard.labels)
+
+    def training_loss(self, adapter: Vector) -> float:
+        """Return a loss that sound training lowers, however common each class is in these rows."""
+        if self.shard.labels is None:
+            return self.score(adapter).loss
+        return metrics.loss_at_own_priors(self.logits(adapter), self.shard.labels)
 
     def figures(self, adapter: Vector) -> dict[str, float]:
         """Return the loss, and a classifier's accuracy."""
@@ -84,7 +93,7 @@ class Scorer:
             return self._trainer.gradient(unpack(model), self.shard)
 
         if self.shard.labels is None:
-            return Validation(loss=lambda model: self.loss(unpack(model)), gradient=gradient)
+            return Validation(loss=lambda model: self.score(unpack(model)).loss, gradient=gradient)
         return Validation(
             predict=lambda model: self.logits(unpack(model)),
             labels=self.shard.labels,

@@ -129,7 +129,8 @@ class Server:
             shield=True,
             keep_state=False,  # the stash has it
             keep_best=settings.keep == "best",
-            stop=lambda: convergence.reason_to_stop(self._losses, settings),
+            selection_loss=lambda model: self._validation.selection_loss(unpack(model)),
+            stop=lambda: convergence.reason_to_stop(self._federation.losses, settings),
             test=self._before_commit,
             on_round=self._after_commit,
             outcome=self._outcome if self.artefacts else None,
@@ -157,11 +158,6 @@ class Server:
         if self.artefacts:
             _write_artefacts(self.out, self.trainer, unpack(result.arrays))
         return federation.ledger.summary()
-
-    @property
-    def _losses(self) -> Sequence[float]:
-        """After a warm start, training sets out from round 1's model."""
-        return self._federation.losses[self._earlier is not None :]
 
     def _inputs(self) -> dict[str, str]:
         if self._earlier is None:
@@ -225,7 +221,7 @@ class Server:
         if wanted.pooled and self.data.pooled is not None:
             self.on_note("One model now trains on all the silos' data.")
             comparison.add_pooled(self.data.pooled, federation)
-        notes = [*convergence.remarks(self._losses, halvings=halvings), *self._notes]
+        notes = [*convergence.remarks(federation.losses, halvings=halvings), *self._notes]
         return comparison.outcome(round_number=federation.final_round, notes=notes)
 
 

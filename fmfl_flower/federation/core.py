@@ -84,7 +84,7 @@ class Federation:
         self.start_referee = self.referee(model)
         if self.start_referee:
             # A faulty `Validation` fails here, before it can use up the folder.
-            self.memory.losses = [_finite_loss(self.start_referee)]
+            self.memory.losses = [self._loss_of(model, self.start_referee)]
             if self.tariff:
                 self.memory.starting_loss = progress.starting_loss(self.start_referee)
         stored = serialise(model)
@@ -308,7 +308,7 @@ class Federation:
     def _judge(self, model: Model, round_number: int) -> bytes:
         """Note a round's model. If it displaces a better one, return that one for the ledger."""
         memory, referee = self.memory, self.referee(model)
-        loss = _finite_loss(referee) if referee else math.inf
+        loss = self._loss_of(model, referee) if referee else math.inf
         if referee:
             memory.losses.append(loss)
         if not self.setup.keep_best or loss <= memory.best_loss:
@@ -327,6 +327,11 @@ class Federation:
         loss = progress.calibrated_loss(referee)
         return progress.progress(loss, starting=self.memory.starting_loss)
 
+    def _loss_of(self, model: Model, referee: ValidationReferee) -> float:
+        own = self.setup.selection_loss
+        loss = own(self.present(model)) if own else referee.loss()
+        return loss if math.isfinite(loss) else math.inf
+
     def _score(self, model: Model, round_number: int) -> dict[str, float]:
         if self.setup.test:
             last = self.is_last(round_number)
@@ -338,10 +343,6 @@ class Federation:
         self.accounts[name].suspended = suspended
         self.accounts[name].verdict = reason
         self.mechanism.set_standing(name, suspended=suspended, reason=reason)
-
-
-def _finite_loss(referee: ValidationReferee) -> float:
-    return loss if math.isfinite(loss := referee.loss()) else math.inf
 
 
 def _recorded_terms(mechanism: Mechanism, earlier: Opening | None) -> dict[str, JsonValue]:

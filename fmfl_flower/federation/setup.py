@@ -38,6 +38,8 @@ class Setup:
     on_round: Callable[[Round], None] | None = None
     # Deliver and return the model with the lowest validation loss, and not the last one.
     keep_best: bool = False
+    # The loss of a model by which to choose that one. By default the validation loss.
+    selection_loss: Callable[[Any], float] | None = None
     # Asked after each round. A reason that it returns ends the run, and goes on record.
     stop: Callable[[], str] | None = None
     # Called once at the close, before the final model is sent. Its result goes on record.

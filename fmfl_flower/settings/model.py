@@ -166,7 +166,7 @@ class Settings(Frozen):
     patience: int | None = Field(
         default=None,
         ge=0,
-        description="The run stops after this many rounds without a lower validation loss, and "
+        description="The run stops after this many rounds without a better model, and "
         "never if it is 0. By default 12, and 0 under the papers' recipe.",
     )
     backtrack: bool | None = Field(
@@ -177,8 +177,8 @@ class Settings(Frozen):
     )
     keep: Literal["best", "last"] | None = Field(
         default=None,
-        description="The model that the run saves and delivers. By default `best`, the one with "
-        "the lowest validation loss; `last` under the papers' recipe.",
+        description="The model that the run saves and delivers. By default `best`, as judged on "
+        "the validation data; `last` under the papers' recipe.",
     )
     track: Literal["tensorboard", "mlflow", "wandb"] | None = Field(
         default=None,

@@ -16,8 +16,8 @@ from fmfl_flower.training.whitening import Whitening
 Vector = NDArray[np.float32]
 """A whole adapter, head included, as one flat array."""
 
-# A round's work by default: about two passes over a silo's data in 24 rounds.
-EPOCHS_A_ROUND = 0.08
+# A round's work by default: about four passes over a silo's data in 24 rounds.
+EPOCHS_A_ROUND = 0.16
 FEWEST_STEPS = 5
 
 

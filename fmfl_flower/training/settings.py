@@ -72,7 +72,7 @@ class TrainSettings(Frozen):
         default=None,
         ge=1,
         le=1_000_000,
-        description="Local steps in a round. By default a silo takes enough for 8% of its rows, "
+        description="Local steps in a round. By default a silo takes enough for 16% of its rows, "
         "and at least 5. Under the papers' recipe every silo takes 10.",
     )
     epochs: float | None = Field(

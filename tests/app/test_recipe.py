@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.metrics import f1_score, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.miniature import TINY, patterns, random_vit
 from benchmarks.training_models import random_data, save_random_model
 from fmfl_flower.app import client, convergence
+from fmfl_flower.app.metrics import loss_at_own_priors
 from fmfl_flower.app.recipe import rate_scale, with_recipe
 from fmfl_flower.app.wire import unpack
 from fmfl_flower.errors import FmflError
@@ -47,7 +50,7 @@ def logits_on(part, folder, corpus=CORPUS):
 
 def test_work_follows_size_and_rates_fall_except_under_the_papers_recipe():
     tuned, paper = (with_recipe(load_settings(name), CORPUS.task) for name in ("verified", "paper"))
-    assert [steps_a_round(rows, tuned.train) for rows in (10, 1000, 10_000)] == [5, 10, 100]
+    assert [steps_a_round(rows, tuned.train) for rows in (10, 1000, 10_000)] == [5, 20, 200]
     assert [steps_a_round(rows, paper.train) for rows in (10, 1000, 10_000)] == [10, 10, 10]
     assert [rate_scale(tuned, number) for number in (1, 13, 19, 24)] == [1, 1, 1 / 2, 1 / 12]
     assert rate_scale(paper, 24) == 1
@@ -59,25 +62,35 @@ def test_a_run_that_stops_improving_ends_early_and_keeps_its_best_model(run, tmp
     noise, lines = replace(CORPUS, train=replace(CORPUS.train, labels=shuffled)), []
     job = ["rounds=40", "patience=3", "backtrack=false", "mechanism.name=fedavg"]
     summary = run(*job, "train.head_rate=0.005", corpus=noise, on_note=lines.append)
-    assert summary.stopped_because == "the validation loss did not fall for 3 rounds"
+    assert summary.stopped_because == "the model did not improve for 3 rounds"
     rounds = [line for line in lines if line.startswith("Round")]
     assert all(line.endswith(" left") for line in rounds)
     losses = [float(line.split("validation loss ")[1].split()[0]) for line in rounds]
-    assert summary.measured_in_round == 1 + np.argmin(losses) < len(losses) < 40
+    assert summary.measured_in_round == len(losses) - 3
     logits, labels = logits_on("validation", tmp_path / "run", noise)
     loss = np.mean(np.logaddexp.reduce(logits, axis=1) - logits[range(len(labels)), labels])
-    assert loss == pytest.approx(min(losses), abs=1e-3)
+    assert loss == pytest.approx(losses[-4], abs=1e-3) != losses[-1]
 
 
 def test_a_rate_that_is_too_high_is_halved_or_else_named_as_the_cause(run):
     job = ["rounds=10", "train.head_rate=8", "mechanism.name=fedavg"]
-    guarded, diverged = run(*job), run(*job, "backtrack=false", out="diverged")
+    guarded, diverged = run(*job), run(*job, "train.rate=1", "backtrack=false", out="diverged")
     assert guarded.accuracy > 0.6
     assert any("rates were halved" in note for note in guarded.notes)
     assert diverged.stopped_because == "training diverged"
     assert any("lower train.rate" in note for note in diverged.notes)
     absurd = run("train.optimiser=sgd", "train.rate=100", "recipe=paper", out="absurd")
     assert any("lower train.rate" in note for note in absurd.notes)
+
+
+@given(st.lists(st.floats(-8, 8), min_size=4, max_size=4))
+def test_a_change_in_how_common_the_classes_are_is_no_setback(shifts):
+    rng = np.random.default_rng(0)
+    labels = rng.choice(4, 200, p=[0.7, 0.1, 0.1, 0.1])
+    logits = 2 * np.eye(4)[labels] + rng.normal(size=(200, 4))
+    usual = loss_at_own_priors(logits, labels)
+    assert loss_at_own_priors(logits + shifts, labels) == pytest.approx(usual, abs=0.01)
+    assert loss_at_own_priors(rng.permutation(logits) + shifts, labels) > 2 * usual
 
 
 def test_only_a_loss_that_still_falls_is_called_still_improving():
