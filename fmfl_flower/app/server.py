@@ -23,6 +23,7 @@ from fmfl_flower.app.scoring import Scorer, examples_a_round, rounds_between_tes
 from fmfl_flower.app.stash import Stash
 from fmfl_flower.app.tracking import require_tracker, tracking
 from fmfl_flower.app.wire import Plan, pack, unpack
+from fmfl_flower.federation.core import Federation
 from fmfl_flower.ledger.files import replace_file
 from fmfl_flower.ledger.outcome import Outcome
 from fmfl_flower.ledger.records import Enrolment, Round
@@ -135,7 +136,7 @@ class Server:
             on_round=self._after_commit,
             outcome=self._outcome if self.artefacts else None,
         )
-        self._federation = self._strategy.federation
+        self._federation: Federation = self._strategy.federation
 
     def run(self) -> Summary:
         """Run the federation on the grid, and write its books, adapter and report."""
