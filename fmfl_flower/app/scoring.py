@@ -76,6 +76,10 @@ class Scorer:
             return self.score(adapter).loss
         return metrics.brier_score(self.logits(adapter), self.shard.labels)
 
+    def selection_noise(self, loss: float) -> float:
+        """Return about the standard error of a Brier score. Among few rows, the lowest is luck."""
+        return 0.0 if self.shard.labels is None else math.sqrt(loss / len(self.shard))
+
     def training_loss(self, adapter: Vector) -> float:
         """Return a loss that sound training lowers, however common each class is in these rows."""
         if self.shard.labels is None:

@@ -131,6 +131,7 @@ class Server:
             keep_state=False,  # the stash has it
             keep_best=settings.keep == "best",
             selection_loss=lambda model: self._validation.selection_loss(unpack(model)),
+            selection_noise=self._validation.selection_noise,
             stop=lambda: convergence.reason_to_stop(self._federation.losses, settings),
             test=self._before_commit,
             on_round=self._after_commit,

@@ -311,8 +311,9 @@ class Federation:
         loss = self._loss_of(model, referee) if referee else math.inf
         if referee:
             memory.losses.append(loss)
-        if not self.setup.keep_best or loss <= memory.best_loss:
-            self.final_model, memory.best_loss, memory.best_round = model, loss, None
+        lowest = memory.best_loss = min(memory.best_loss, loss)
+        if not self.setup.keep_best or loss <= lowest + self.setup.selection_noise(lowest):
+            self.final_model, memory.best_round = model, None
         elif memory.best_round is None:
             memory.best_round = round_number - 1
             return serialise(self.final_model)

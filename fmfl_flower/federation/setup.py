@@ -40,6 +40,8 @@ class Setup:
     keep_best: bool = False
     # The loss of a model by which to choose that one. By default the validation loss.
     selection_loss: Callable[[Any], float] | None = None
+    # Given the lowest such loss, the margin within which a later model is still preferred.
+    selection_noise: Callable[[float], float] = lambda lowest: 0.0
     # Asked after each round. A reason that it returns ends the run, and goes on record.
     stop: Callable[[], str] | None = None
     # Called once at the close, before the final model is sent. Its result goes on record.
