@@ -5,8 +5,6 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from fmfl_flower.federation.accounts import Account, Configs
 from fmfl_flower.federation.charges import charged
 from fmfl_flower.federation.core import Federation
@@ -17,12 +15,11 @@ from fmfl_flower.federation.register import register
 from fmfl_flower.federation.replies import Faults, FormCheck, RawReply, SoundReply
 from fmfl_flower.federation.returners import returners, share_a_key
 from fmfl_flower.federation.turns import (
-    MOST_CLAIMS,
     Turn,
     after_screening,
     before_screening,
-    finite,
 )
+from fmfl_flower.federation.updates import Updates
 from fmfl_flower.ledger.records import Event, Line, Offer, Reply, Round
 from fmfl_flower.mechanism.evidence import Evidence, Silo, Update
 from fmfl_flower.mechanism.protocol import Action, Admission, Quote
@@ -79,6 +76,7 @@ class OpenRound:
         # One list price covers every model, so a silo can accept it and be served at once.
         self._joins_at_once = federation.gated and self._tariff is not None
         self._model, self._chosen, self._check = model, chosen, check
+        self._updates = Updates(federation.layout, federation.setup.replies)
         self._rng = federation.rng(number)
         self._starting = federation.memory.starting
         self._starting.note_configs([instruction.configs for instruction in chosen.values()])
@@ -120,7 +118,7 @@ class OpenRound:
                 turn.receive(sound[name], None)
                 turn.join()
             if name in sound and dispatch.model:
-                self._answers[name] = self._update(sound[name], dispatch.model)
+                self._answers[name] = self._updates.measure(sound[name], dispatch.model)
             elif name in faults:
                 self._audit_faults[name] = faults[name]
         self.audits = {}
@@ -371,21 +369,6 @@ class OpenRound:
         sent = {name: own.keys() for name in replies if (own := self._chosen[name].arrays)}
         return self._check(replies, sent)
 
-    def _unchanged(self, sent: Model) -> Model:
-        """Return the arrays of a reply with no update in it."""
-        if self._federation.setup.replies == "models":
-            return sent
-        return {key: np.zeros_like(array) for key, array in sent.items()}
-
-    def _update(self, reply: SoundReply, sent: Model) -> Update:
-        """An array that the silo keeps to itself counts as unchanged."""
-        unchanged = self._unchanged(sent)
-        vector = self._federation.layout.difference({**unchanged, **reply.model}, unchanged)
-        if self._federation.setup.replies == "gradients":
-            vector *= -1
-        claims = finite(reply.metrics, MOST_CLAIMS)
-        return Update(vector=vector, norm=length(vector), claims=claims, examples=reply.examples)
-
     def _is_due_to_answer(self, turn: Turn) -> bool:
         return self._gets_message(turn) or turn.event is Event.ABSENT
 
@@ -418,7 +401,7 @@ class OpenRound:
         layout, live, audits = self._federation.layout, {}, dict(self._answers)
         for name, reply in sound.items():
             turn = self.turns[name]
-            update = self._update(reply, self._sent(turn))
+            update = self._updates.measure(reply, self._sent(turn))
             turn.claims = update.claims
             if not math.isfinite(update.norm):
                 continue  # only when observing, which lets a bad reply spoil the model
@@ -445,17 +428,13 @@ class OpenRound:
         )
 
     def _bound(self, turn: Turn, reply: SoundReply, update: Update, silo: Silo) -> SoundReply:
-        setup = self._federation.setup
-        if setup.observe:
+        if self._federation.setup.observe:
             turn.admit(reply.examples, claimed=reply.examples)
             return reply
         scale = turn.assessment.scale if turn.assessment else 1.0
         scale = scale if scale > 0 else 0.0
         if scale != 1:
-            step = (-scale if setup.replies == "gradients" else scale) * update.vector
-            moved = self._federation.layout.move(self._unchanged(self._sent(turn)), step)
-            model = {k: moved[k] if k in self._model else a for k, a in reply.model.items()}
-            reply = replace(reply, model=model, encoded=None)
+            reply = self._updates.scaled(reply, self._sent(turn), update, scale)
         weight = min(reply.examples, silo.weight or reply.examples)
         if scale:
             turn.admit(weight, claimed=reply.examples)

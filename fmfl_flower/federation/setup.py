@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import JsonValue
 
@@ -12,6 +12,8 @@ from fmfl_flower.federation.validation import Validation
 from fmfl_flower.ledger.outcome import Outcome
 from fmfl_flower.ledger.records import Enrolment, Round
 from fmfl_flower.mechanism.protocol import Mechanism
+
+ReplyKind = Literal["models", "updates", "gradients"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,7 @@ class Setup:
     outcome: Callable[[], Outcome] | None = None
     # What a train reply's arrays are: the trained model, that less the model that was sent, or the
     # model that was sent less the trained one.
-    replies: Literal["models", "updates", "gradients"] = "models"
+    replies: ReplyKind = "models"
     # Show the strategy no failures and only replies of the model's exact form. If it raises all
     # the same, keep the model and go on.
     shield: bool = False
@@ -58,5 +60,5 @@ class Setup:
     settings: Mapping[str, JsonValue] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.replies not in ("models", "updates", "gradients"):
+        if self.replies not in get_args(ReplyKind):
             raise FmflError(f"replies= is models, updates or gradients, not {self.replies!r}")

@@ -46,6 +46,7 @@ class Driver:
         # The model as the strategy's loop holds it, which may lack arrays or have further ones.
         self.latest: Model = {}
         self._number = 0
+        self._resumes = federation.ledger.checkpoint() is not None
         self._state: StrategyState | None = None
         self._saved: dict[str, Any] | None = None  # by an earlier process, and not yet restored
         self._initial: Model = {}
@@ -63,6 +64,11 @@ class Driver:
         """The model to deliver, with the arrays that the loop's has."""
         final = self._federation.final_model
         return {key: final.get(key, array) for key, array in self.latest.items()}
+
+    @property
+    def idles(self) -> bool:
+        """The loop idles through the rounds that a resumed or ended run does not hold."""
+        return self.round is None and (self._number > 0 or self._resumes)
 
     def require_first_run(self) -> None:
         if self._number:
@@ -211,6 +217,8 @@ class Driver:
             with self._federation.ledger:
                 if self._result:
                     self.book()
+            if self._setup.out and self._federation.memory.completed and not self.finished:
+                log.info("fmfl: resume the run, or close it with `fmfl settle %s`", self._setup.out)
             raise
 
     def _begin(self, model: Model) -> None:

@@ -83,7 +83,8 @@ class IncentiveStrategy(Forwarding, Strategy):
             raise FmflError(f"start was called a second time. {SECOND_RUN}")
         self._started, federation = True, self.federation
         given = start_arguments(self.strategy, args, kwargs)
-        federation.planned_rounds, self._timeout = given.get("num_rounds"), given.get("timeout")
+        federation.planned_rounds = given.get("num_rounds")
+        self._timeout = given.get("timeout", TIMEOUT)
         if evaluate_fn := given.get("evaluate_fn"):
             swap = {id(evaluate_fn): self._unless_idle(evaluate_fn)}
             args = tuple(swap.get(id(value), value) for value in args)
@@ -91,13 +92,15 @@ class IncentiveStrategy(Forwarding, Strategy):
         with federation.ledger, self._driver.closing_on_error():
             with hooks_routed(self.strategy, self):
                 result = start_of(self.strategy)(*args, **kwargs)
-            if self._grid is None and (federation.planned_rounds != 0 or "grid" not in given):
+            if self._grid is None and federation.planned_rounds == 0:
+                self._grid = given["grid"]
+                self._driver.begin(encoded_arrays(given["initial_arrays"]))
+            if self._grid is None:
                 raise FmflError(
                     f"{type(self.strategy).__name__}.start never called self.configure_train, so "
                     "nothing was screened or booked."
                 )
-            self._driver.begin(encoded_arrays(self._arrays or given["initial_arrays"]))
-            self.finish(self._grid or given["grid"], self._timeout)
+            self.finish(self._grid, self._timeout)
         if isinstance(result, Result) and not (federation.keeps_latest and result.arrays):
             result.arrays = to_record(self._driver.final_model)
         return result
@@ -166,9 +169,11 @@ class IncentiveStrategy(Forwarding, Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        if (held := self._driver.round) is None:
+        if self._driver.idles:
             return []
         messages = list(self.strategy.configure_evaluate(server_round, arrays, config, grid))
+        if (held := self._driver.round) is None:
+            return messages  # the starting model is free
         self._arrays, self._evaluation, meant = arrays, None, self._by_name(messages)
         if messages and (name := self._model_record(messages[0].content)):
             self._evaluation = messages[0], name
@@ -184,7 +189,8 @@ class IncentiveStrategy(Forwarding, Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         if self._driver.round is None:
-            return None
+            idles = self._driver.idles
+            return None if idles else self.strategy.aggregate_evaluate(server_round, replies)
         replies = list(replies)
         inbox = self._inbox(replies)
         errors = self._early_errors + self._passed_on(inbox.errors, lambda name: True)
@@ -204,14 +210,7 @@ class IncentiveStrategy(Forwarding, Strategy):
         )
 
     def _unless_idle(self, evaluate_fn: Callable[..., Any]) -> Callable[..., Any]:
-        """The loop idles through the rounds that a resumed or ended run does not hold."""
-        fresh = self.federation.ledger.checkpoint() is None
-
-        def evaluate(*args: Any, **kwargs: Any) -> Any:
-            due = self._driver.round is not None or (fresh and self._grid is None)
-            return evaluate_fn(*args, **kwargs) if due else None
-
-        return evaluate
+        return lambda *args, **kwargs: None if self._driver.idles else evaluate_fn(*args, **kwargs)
 
     def _model_record(self, content: RecordDict) -> str | None:
         return model_record(content, self._arrays, self._record)

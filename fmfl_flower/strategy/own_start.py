@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,15 +26,23 @@ def start_of(strategy: Any) -> Callable[..., Any]:
 def start_arguments(
     strategy: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the arguments by name. An override that takes `*args` has its parent's names."""
-    named: dict[str, Any] = {}
-    for kind in reversed((*type(strategy).__mro__, Strategy)):
-        if start := vars(kind).get("start"):
-            with suppress(TypeError):
-                bound = inspect.signature(start).bind_partial(strategy, *args, **kwargs)
-                bound.apply_defaults()
-                named |= bound.arguments
-    return {**named, **kwargs}
+    """Return the arguments by name. What an override takes as `*args`, its parent names."""
+    named, rest = dict(kwargs), list(args)
+    for kind in (*type(strategy).__mro__, Strategy):
+        if (start := vars(kind).get("start")) is None:
+            continue
+        _, *parameters = inspect.signature(start).parameters.values()
+        fixed = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        for parameter in fixed:
+            if parameter.name in named:
+                continue
+            if rest and parameter.kind is not parameter.KEYWORD_ONLY:
+                named[parameter.name] = rest.pop(0)
+            elif parameter.default is not parameter.empty:
+                named[parameter.name] = parameter.default
+        if fixed == parameters:
+            break
+    return named
 
 
 @contextmanager

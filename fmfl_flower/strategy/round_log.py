@@ -9,7 +9,7 @@ from fmfl_flower.terminal import printable
 
 log = logging.getLogger("flwr")
 REPLIES = {
-    Reply.MEASURED: "measured only",
+    Reply.MEASURED: "only measured",
     Reply.MALFORMED: "dropped",
     Reply.MISSING: "missing",
 }
@@ -20,7 +20,8 @@ def log_round(entry: Round, *, suspended_before: Set[str], observing: bool) -> N
     replies = Counter(line.reply for line in entry.lines)
     out = {line.silo for line in entry.lines if line.status is Status.SUSPENDED}
     counts = [
-        f"{replies[Reply.AGGREGATED]} updates aggregated",
+        f"{replies[Reply.AGGREGATED]} of {replies.total() - replies[Reply.NOT_ASKED]} replies "
+        "aggregated",
         *(f"{replies[reply]} {text}" for reply, text in REPLIES.items() if replies[reply]),
         f"{len(out)} of {len(entry.lines)} silos suspended",
     ]

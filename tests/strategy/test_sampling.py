@@ -1,6 +1,8 @@
 """A strategy that samples, or needs a quorum, gets the replies that it would get alone."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from fmfl_flower import participation_mod
 from fmfl_flower.ledger.extract import check_extract, make_extract
@@ -8,7 +10,7 @@ from fmfl_flower.ledger.receipts import ReceiptBox
 from fmfl_flower.ledger.records import Enrolment, Event, Reply
 from fmfl_flower.ledger.verify import verify
 from fmfl_flower.mechanism.protocol import Admission, Assessment, Mechanism, Quote
-from tests.strategy.harness import Run, inner, same_model, subclass, train_hook
+from tests.strategy.harness import FACES, Run, inner, same_model, silent_in, subclass, train_hook
 
 SILOS = 12
 
@@ -107,3 +109,21 @@ def test_a_withheld_update_counts_as_unchanged_where_a_quorum_needs_it(face):
     run = Run(face, 4).wrapped(3, strategy, mechanism=mechanism)
     assert same_model(run.model, Run(face, 4, {0: "no_update"}).plain(3).model)
     assert {line.reply for line in run.lines(0)} == {Reply.MEASURED}
+
+
+plans = st.tuples(st.sets(st.integers(1, 6), max_size=3), st.sampled_from([None, 1, 1000]))
+
+
+@given(st.sampled_from(FACES), st.lists(plans, min_size=8, max_size=8))
+@settings(max_examples=6)
+def test_the_books_hold_under_sampling_whoever_fails_or_declines(tmp_path_factory, face, plans):
+    root, mods = tmp_path_factory.mktemp("run"), {}
+    for silo, (outages, budget) in enumerate(plans):
+        own = [participation_mod(budget=budget, folder=root / str(silo))] if budget else []
+        mods[silo] = [silent_in(outages), *own]
+    run = Run(face, 8, mods).wrapped(6, sampling(face, evaluate=0.5), out=root / "run")
+    verify(root / "run")
+    for silo, (_, budget) in enumerate(plans):
+        assert budget != 1 or not run.saw_progress(silo)
+        if any((box := ReceiptBox(root / str(silo))).receipts()):
+            check_extract(make_extract(root / "run", f"silo-{silo}"), box)

@@ -50,6 +50,8 @@ def test_an_overridden_start_runs_with_its_own_loop_arguments_and_result(tmp_pat
             self.name = name
 
         def start(self, grid, model, label, num_rounds=3):
+            messages = self.configure_evaluate(0, model, ConfigRecord(), grid)
+            assert self.aggregate_evaluate(0, grid.send_and_receive(messages))["eval_loss"] > 1
             for number in range(1, num_rounds + 1):
                 messages = self.configure_train(number, model, ConfigRecord(), grid)
                 model, _ = self.aggregate_train(number, grid.send_and_receive(messages))
@@ -66,9 +68,9 @@ def test_an_overridden_start_runs_with_its_own_loop_arguments_and_result(tmp_pat
 
 def test_an_override_that_hands_on_its_arguments_keeps_what_it_did_to_the_result():
     class Halving(FedAvg):
-        def start(self, *args, **options):
-            result = super().start(*args, **options)
-            result.arrays = ArrayRecord([a / 2 for a in result.arrays.to_numpy_ndarrays()])
+        def start(self, grid, *args, factor=2, **options):
+            result = super().start(grid, *args, **options)
+            result.arrays = ArrayRecord([a / factor for a in result.arrays.to_numpy_ndarrays()])
             return result
 
     run = Run("message", 4).wrapped(2, Halving())
@@ -318,4 +320,4 @@ def test_the_log_has_a_line_a_round_and_names_each_suspension_with_its_reason(fa
     assert [text for text in ours if not text.startswith("fmfl round")] == [
         f"fmfl: silo silo-1 is suspended: {reason}"
     ]
-    assert len(ours) == 9 and "5 updates aggregated" in ours[-1] and "1 of 6" in ours[-1]
+    assert len(ours) == 9 and "round 8: 5 of " in ours[-1] and "1 of 6 silos" in ours[-1]
