@@ -44,7 +44,10 @@ class Federated:
     basis: str = "labels"  # what the server validates by: "labels", "loss" or "size" (nothing)
 
     def run(self):
-        """Run it. Returns itself, with the summary's `silos`, and `bills` in list prices."""
+        """Run it. Returns itself, with the summary's `silos`, and `bills` in list prices.
+
+        A suspended member's bill includes the list price of the progress that it went without.
+        """
         count = len(self.consortium.members)
         self.names, self._seen = [f"member-{i}" for i in range(count)], {}
         recipe, validation = RECIPES[self.recipe], self.consortium.validation
@@ -62,8 +65,12 @@ class Federated:
         grid = LocalGrid(self._client_app(), [{"member": member} for member in range(count)])
         start = np.zeros((self.consortium.test.x.shape[1], self.consortium.classes), np.float32)
         self.strategy.start(grid, ArrayRecord([start]), self.rounds)
-        self.silos = self.strategy.federation.ledger.summary().silos
+        ledger = self.strategy.federation.ledger
+        self.silos = ledger.summary().silos
         self.bills = np.array([silo.paid for silo in self.silos]) / LIST_PRICE
+        progress = np.array([ledger.account(name).progress for name in self.names])
+        suspended = np.array([silo.status == "suspended" for silo in self.silos])
+        self.bills += suspended * (progress.max() - progress)
         return self
 
     def _validation(self, rows):

@@ -20,7 +20,7 @@ from fmfl_flower.mechanism.evidence import Evidence, Referee, Silo, Vector
 from fmfl_flower.mechanism.protocol import State
 from fmfl_flower.mechanism.settlement import Credit
 from fmfl_flower.mechanism.verified.cohort import typical
-from fmfl_flower.mechanism.verified.lessons import Syllabus
+from fmfl_flower.mechanism.verified.lessons import Syllabus, tempered, tempered_error
 from fmfl_flower.mechanism.verified.sketches import HalfPrecision
 from fmfl_flower.mechanism.verified.terms import VerifiedTerms
 
@@ -28,10 +28,12 @@ from fmfl_flower.mechanism.verified.terms import VerifiedTerms
 ALWAYS_VALUED = 3
 # An update delivers in full at this share of the norm expected of it, and a long one makes up
 # for short ones only so far.
-FULL_NORM, MOST_NORM = 0.8, 1.25
+FULL_NORM, MOST_NORM = 0.75, 1.25
 # A member that comes back is forgiven this share of the rounds, or else this many.
 FORGIVEN_SHARE, FORGIVEN_ROUNDS = 0.25, 3
 PROBE = 0.1  # the share of an update over which the loss's slope is taken, without a gradient
+# With a loss alone: the most that a slope counts, in typical ones, and the weight of later slopes.
+STEEPEST, LATER_SLOPES = 2.0, 0.25
 DIGITS = 6
 
 
@@ -208,10 +210,14 @@ class Credits(State):
         firsts = {n: first for n in evidence.live if (first := self.records[n].first_norm)}
         ratios = {name: evidence.live[name].norm / first for name, first in firsts.items()}
         usual_first, usual_ratio = typical(firsts.values()), typical(ratios.values())
+        usual_weight = typical(evidence.silos[name].weight or 1.0 for name in ratios)
         for name, ratio in ratios.items():
-            # A member that takes more steps than the others goes further at first, and then
-            # has less far to go.
-            allowed = math.sqrt(max(1.0, firsts[name] / usual_first))
+            # A member that takes more steps than the others goes further at first, and then has
+            # less far to go. So has one with more data, since the model fits it best.
+            measured = self.records[name].valued.measured_data
+            stated = (evidence.silos[name].weight or 1.0) / usual_weight
+            data = measured * len(self.counted) if measured else stated
+            allowed = math.sqrt(max(1.0, firsts[name] / usual_first, data))
             share = allowed * ratio / usual_ratio if usual_ratio else 1.0
             self.records[name].delivered += weight * novelty[name] * min(share, MOST_NORM)
 
@@ -240,8 +246,10 @@ class Credits(State):
             found = syllabus.worth(firsts, wholes, sizes=facts["claimed_data"], counted=counted)
             basis, facts = "labels", facts | vars(found)
         else:
-            # Nothing can bear a size out, so only the root of its bounded weight counts.
-            facts["value"] = np.sqrt([silo.weight or 1.0 for silo in silos.values()])
+            # Nothing can bear a size out, so only a root of its bounded weight counts: the fourth
+            # beside a slope, which tells of size too, and else the second.
+            weights = np.array([silo.weight or 1.0 for silo in silos.values()])
+            facts["value"] = weights ** (1 / 4 if start else 1 / 2)
             basis = "loss" if start else "size"
             if start:
                 factors, errors = _usefulness(records, counted)
@@ -283,14 +291,22 @@ def _slopes(model: Referee, updates: Mapping[str, Vector]) -> dict[str, float]:
 def _usefulness(records: list[Record], counted: NDArray[np.bool_]) -> tuple[Vector, Vector]:
     """Return a factor on each member's worth from its slopes, and that factor's standard error.
 
-    The factor is 1 at the typical slope, a half at none, and 0 at the opposite of the typical.
+    It is the slope at first contact against the typical one. Later slopes say less, as the model
+    soon fits the members that weigh most, so they can only take a little off.
     """
-    means, errors = [], []
-    for record in records:
-        weights, slopes = np.array(record.slopes).T
-        means.append(weights @ slopes / weights.sum())
-        errors.append(np.linalg.norm(weights * (slopes - means[-1])) / weights.sum())
-    usual = typical(np.array(means)[counted])
-    if usual <= 0:
+    firsts, means, errors = np.array([_slope_figures(record) for record in records]).T
+    usual_first, usual_mean = typical(firsts[counted]), typical(means[counted])
+    if min(usual_first, usual_mean) <= 0:
         return np.ones(len(records)), np.zeros(len(records))
-    return np.clip((1 + np.array(means) / usual) / 2, 0, MOST_NORM), np.array(errors) / usual / 2
+    firsts, means, errors = firsts / usual_first, means / usual_mean, errors / usual_mean
+    kept = np.clip(1 - LATER_SLOPES * (firsts - means), 0, 1)
+    gaps = np.log(np.clip(firsts * kept, 1e-6, STEEPEST))
+    factors = np.exp(tempered(gaps))
+    return factors, factors * tempered_error(gaps, errors)
+
+
+def _slope_figures(record: Record) -> tuple[float, float, float]:
+    """Return a member's first slope, and the weighted mean of all with its standard error."""
+    weights, slopes = np.array(record.slopes).T
+    mean = weights @ slopes / weights.sum()
+    return slopes[0], mean, float(np.linalg.norm(weights * (slopes - mean)) / weights.sum())

@@ -95,18 +95,18 @@ class Syllabus:
         first, whole = (self._marks(lessons, counted) for lessons in (firsts, wholes))
         scores = np.minimum(whole.scores, SCORE_GROWTH * first.scores)
         gaps = np.log(_beside_median(scores, counted))
-        tempered = _relative(np.exp(_tempered(gaps)), counted)
+        levelled = _relative(np.exp(tempered(gaps)), counted)
         # Other members' sizes count up to the median, so that inflating one harms nobody.
         others = np.minimum(sizes[counted], np.median(sizes[counted]))
         stated = sizes / (sizes + others.sum() - others.max())
         data = np.minimum(np.minimum(whole.data, DATA_GROWTH * first.data), stated)
-        values = _relative(tempered + np.maximum(0, counted.sum() * data - LARGE), counted)
+        values = _relative(levelled + np.maximum(0, counted.sum() * data - LARGE), counted)
 
         by_validation = np.sqrt((FOLDS - 1) * values[1:].var(axis=0))  # the jackknife
         # What a member holds shows in both lessons, so their differences by class are luck.
         luck = counted.sum() * (whole.parts[0] - first.parts[0]).std(axis=1)
-        luck = np.minimum(1, luck / np.sqrt(len(self._classes)) / scores[0])
-        by_batches = values[0] * (_tempered(gaps[0] + luck) - _tempered(gaps[0] - luck)) / 2
+        luck /= np.sqrt(len(self._classes)) * scores[0]
+        by_batches = values[0] * tempered_error(gaps[0], luck)
         best = whole.correlations[0, counted].max(axis=0)
         return Worth(
             value=values[0],
@@ -172,7 +172,13 @@ def _beside_median(scores: Vector, counted: NDArray[np.bool_]) -> Vector:
     return scores / np.median(scores[:, counted], axis=1, keepdims=True)
 
 
-def _tempered(gaps: Vector) -> Vector:
+def tempered(gaps: Vector) -> Vector:
     """Draw log scores toward their median without changing their order."""
     luck = LUCK * np.tanh(gaps / LUCK)
     return WEIGHT_OF_LUCK * luck + np.where(gaps < 0, WEIGHT_BELOW, WEIGHT_ABOVE) * (gaps - luck)
+
+
+def tempered_error(gaps: Vector, errors: Vector) -> Vector:
+    """Return what the standard errors of log scores come to once the scores are tempered."""
+    errors = np.minimum(1, errors)
+    return (tempered(gaps + errors) - tempered(gaps - errors)) / 2
