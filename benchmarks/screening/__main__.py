@@ -12,11 +12,10 @@ from flwr.serverapp.strategy import FedAvg, FedMedian, FedTrimmedAvg, MultiKrum
 
 from benchmarks.screening import economics
 from benchmarks.screening.bed import Bed
+from benchmarks.screening.projects import HABITS, Project
 from benchmarks.screening.suites import SUITES, scenarios
 from benchmarks.screening.tally import print_screening, print_table
 from fmfl_flower.mechanism.participation import Participation
-from fmfl_flower.mechanism.verified.checks import CHECKS
-from fmfl_flower.mechanism.verified.signals import SIGNALS
 
 # The dearest costs of the paper, and the simulation's default value of the model.
 DEAREST = Participation(value=20_000, compute_cost=0.002, link_cost=10)
@@ -32,17 +31,42 @@ def screening(suite, arguments, pool):
     for name, counts in zip(names, pool.map(screen, runs), strict=True):
         totals[name] += counts
     print_screening(totals)
-    if suite == "all_honest":
-        total = sum(totals.values(), Counter())
-        rows = [
-            (unit.name, f"{unit.false_alarms:.1%}", f"{total[prefix + unit.name] / total[of]:.2%}")
-            for units, prefix, of in (
-                (CHECKS, "failed.", "answers"),
-                (SIGNALS, "raised.", "updates"),
-            )
-            for unit in units
-        ]
-        print_table(["Check or signal", "Stated false alarms", "Measured"], rows)
+
+
+def run_project(job):
+    return Project(*job).run().tally()
+
+
+def projects(arguments, pool):
+    """Honest projects unlike the bed. Those that sample a twentieth are large, and so fewer."""
+    totals = defaultdict(Counter)
+    jobs = [
+        (habit, seed)
+        for seed in range(*arguments.projects)
+        for habit in HABITS
+        if habit != "a twentieth sampled" or seed % 4 == 0
+    ]
+    for job, counts in zip(jobs, pool.map(run_project, jobs), strict=True):
+        totals[job[0]] += counts
+        if counts["ever suspended"]:
+            print(f"Project{job} suspended {counts['ever suspended']}", flush=True)
+    print_screening(totals | {"all": sum(totals.values(), Counter())})
+
+
+def bills(arguments, pool):
+    """One silo of ten cheats. Its net bill is set against its own when it is honest."""
+    results = merged(economics.bills, arguments, pool)
+    rows = []
+    for name in dict.fromkeys(name for name, _ in results):
+        cells = []
+        for validation in (True, False):
+            out, extra = results[name, validation].T
+            stayed = extra[out == 0]
+            cells += [f"{int(out.sum())} of {out.size}"]
+            cells += [f"{stayed.mean():+.0%} (least {stayed.min():+.0%})" if stayed.size else ""]
+        rows.append((f"`{name}`", *cells))
+    header = ["Out", "Extra bill if not", "Out, no validation", "Extra bill if not"]
+    print_table(["Behaviour", *header], rows)
 
 
 def rival_bed(scenario):
@@ -107,11 +131,14 @@ def utility(arguments, pool):
 
 
 if __name__ == "__main__":
-    others = {part.__name__: part for part in (accuracy, banzhaf, utility)}
+    others = {part.__name__: part for part in (projects, bills, accuracy, banzhaf, utility)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*SUITES, *others])
     parser.add_argument("--data", nargs="+", default=["digits"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[21, 22, 23, 24, 25])
+    parser.add_argument(
+        "--projects", nargs=2, type=int, default=[1000, 1072], help="seeds, from and to"
+    )
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     with ProcessPoolExecutor(arguments.workers) as pool:

@@ -182,6 +182,7 @@ class Bed:
             **options,
         )
         self.run_strategy(strategy, participation=participation)
+        self.ledger = strategy.federation.ledger
         self.delivered_to = strategy.federation.entitled()
         return self
 
@@ -202,6 +203,10 @@ class Bed:
     def lines(self, silo):
         """Return one silo's line in each round."""
         return [entry.lines[silo] for entry in self.rounds]
+
+    def net_bill(self, silo):
+        """Return what a silo has paid in all, less its refund, in minor units."""
+        return self.ledger.account(self.names[silo]).paid
 
     def tally(self):
         return tally(self.rounds, dict(zip(self.names, self.behaviours, strict=True)))

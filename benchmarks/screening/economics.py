@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks.screening.bed import Bed, Scenario
-from fmfl_flower.ledger.records import Event
+from fmfl_flower.ledger.records import Event, Status
 from fmfl_flower.mechanism.participation import Participation
 from fmfl_flower.mechanism.verified import Verified
 from fmfl_flower.mechanism.verified.benefit import marginal_benefits
@@ -81,11 +81,28 @@ def deviations(base, rounds=40):
     differences = defaultdict(list)
     for optimiser in ("sgd", "adam"):
         scenario = replace(base, silos=10, rounds=rounds, optimiser=optimiser)
-        honest = outcome(Bed(scenario).run(), 0)
+        honest = outcome(Bed(scenario).run(Verified(p_max=20)), 0)
         for name in CHEATS:
-            cheating = outcome(Bed(replace(scenario, mix={name: 1})).run(), 0)
+            cheating = outcome(Bed(replace(scenario, mix={name: 1})).run(Verified(p_max=20)), 0)
             differences[name].append(cheating - honest)
     return differences
+
+
+def bills(base, rounds=30):
+    """Return, by behaviour and validation, whether silo 0 ends up out, and what more it pays.
+
+    That is beside its own bill when honest, and as a share of the list price.
+    """
+    found, list_price = defaultdict(list), 100 * Verified().terms.list_price
+    for validation in (True, False):
+        optimiser = ("sgd", "adam")[base.seed % 2]
+        scenario = replace(base, rounds=rounds, optimiser=optimiser, validation=validation)
+        honest = Bed(scenario).run().net_bill(0)
+        for name in CHEATS:
+            bed = Bed(replace(scenario, mix={name: 1})).run()
+            out = bed.lines(0)[-1].status is Status.SUSPENDED
+            found[name, validation].append((out, (bed.net_bill(0) - honest) / list_price))
+    return found
 
 
 def gain(difference, silo: Participation):

@@ -11,7 +11,6 @@ import itertools
 import logging
 import tempfile
 import time
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,7 +60,3 @@ if __name__ == "__main__":
         out = arguments.out or Path(scratch)
         totals = {mix: measure(mix, arguments.overrides, out / mix) for mix in arguments.mixes}
     print_screening(totals)
-    total = sum(totals.values(), Counter())
-    print(
-        {key: count for key, count in total.items() if "." in key or key in ("answers", "updates")}
-    )

@@ -74,7 +74,16 @@ def rescalers(base):
         )
 
 
-SUITES = {suite.__name__: suite for suite in (paper_mix, all_honest, mixed, innocents, rescalers)}
+def half_boosting(base):
+    for optimiser, validation in product(("sgd", "adam"), (True, False)):
+        scenario = replace(base, rounds=20, optimiser=optimiser, validation=validation)
+        yield "5 of 10", replace(scenario, mix={"boost": 5})
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (paper_mix, all_honest, mixed, innocents, rescalers, half_boosting)
+}
 
 
 def scenarios(suite, data_sets, seeds):

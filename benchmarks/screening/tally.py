@@ -23,11 +23,11 @@ def tally(rounds, behaviours):
             continue
         counts["ever suspended"] += any(line.status is Status.SUSPENDED for line in lines)
         for line in lines:
-            counts["audits"] += line.event is Event.AUDITED
+            counts["audits"] += (
+                "audit.length" in line.figures and line.event is not Event.FIRST_CONTACT
+            )
             counts["turns"] += line.event in (Event.AUDITED, Event.SERVED, Event.FIRST_CONTACT)
-            counts["answers"] += "audit.length" in line.figures
-            counts["updates"] += "length" in line.figures
-            counts.update(key for key in line.figures if key.startswith(("failed.", "raised.")))
+            counts["withheld"] += "is withheld" in line.reason and line.reply.is_sound
     return counts
 
 
@@ -45,11 +45,20 @@ def print_screening(totals):
             counts["ever suspended"],
             f"{counts['cheaters out']} of {counts['cheaters']}",
             f"{counts['audits'] / counts['turns']:.1%}",
+            f"{counts['withheld'] / counts['turns']:.2%}",
             ", ".join(
                 f"{n} {key[7:]}" for key, n in counts.items() if key.startswith("missed") and n
             ),
         )
         for name, counts in totals.items()
     ]
-    header = ["Runs", "Honest kept", "Ever suspended", "Cheaters out", "Audits", "Missed"]
+    header = [
+        "Runs",
+        "Honest kept",
+        "Ever suspended",
+        "Cheaters out",
+        "Audits",
+        "Withheld",
+        "Missed",
+    ]
     print_table(["Scenario", *header], rows)

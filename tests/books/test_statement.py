@@ -61,7 +61,7 @@ def test_each_silos_file_adds_up_to_its_total_and_is_its_own(run, tmp_path, fmfl
 def test_on_screen_a_suspension_is_told_once_among_the_rounds(run, fmfl):
     rounds, _, answers = fmfl("statement", run, "free").partition("In all it paid")
     assert rounds.count("suspended in round") == answers.count("suspended in round") == 1
-    assert re.search(r"\d+–\d+ +barred +0\.00 +0\.00 +still suspended", rounds)
+    assert re.search(r"\d+–\d+ +barred +0\.00 +\d+\.\d\d +still suspended", rounds)
 
 
 def test_a_statement_can_be_redirected_where_the_encoding_is_not_utf_8(run):

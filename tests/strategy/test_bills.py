@@ -14,7 +14,7 @@ from fmfl_flower.federation.notices import Cargo
 from fmfl_flower.ledger.acts import reinstate, settle
 from fmfl_flower.ledger.extract import check_extract, make_extract
 from fmfl_flower.ledger.receipts import ReceiptBox
-from fmfl_flower.ledger.records import Enrolment, Event, Status
+from fmfl_flower.ledger.records import Enrolment, Status
 from fmfl_flower.ledger.verify import verify
 from fmfl_flower.mechanism.verified import Verified
 from fmfl_flower.simulation.behaviours import Behaviour, mod_for
@@ -27,8 +27,8 @@ SILOS = 5
 NOISE = LIST_PRICE // 100
 
 
-def run_of(mods=None, rounds=12, *, face="message", strategy=None, cost=1000, **options):
-    mechanism = Verified(list_price=1000, operator_cost=cost, currency="EUR")
+def run_of(mods=None, rounds=12, *, face="message", strategy=None, cost=1000, terms=(), **options):
+    mechanism = Verified(list_price=1000, operator_cost=cost, currency="EUR", **dict(terms))
     return Run(face, SILOS, mods).wrapped(rounds, strategy, mechanism=mechanism, **options)
 
 
@@ -146,8 +146,8 @@ def test_an_outage_or_a_declined_offer_costs_nothing_extra(honest, first, length
 
 
 def test_an_audit_costs_nothing():
-    run = run_of(rounds=25)
-    audits = [x for n in range(SILOS) for x in run.lines(n) if x.event is Event.AUDITED]
+    run = run_of(rounds=8, terms={"prescreening": False})
+    audits = [x for n in range(SILOS) for x in run.lines(n) if "audit.ratio" in x.figures]
     assert audits and all(x.credit.attendance == x.credit.delivery == 1 for x in audits)
     assert len({run.bill(silo).charge for silo in range(SILOS)}) == 1
 

@@ -74,19 +74,17 @@ def test_a_nodes_own_config_overrides_the_apps_limit(face):
     assert run.paid(0) == run.paid(1) == 0 < run.paid(2)
 
 
-def test_a_suspended_silo_sees_no_progress_and_no_final_model(face):
+def test_a_suspended_silo_sees_no_more_progress_and_no_final_model(face):
     run = Run(face, 6, {2: ["lazy", participation_mod], 4: "lazy"}).per_round(12)
-    assert run.saw_progress(2) == run.saw_progress(4) == 0
+    assert run.lines(2)[3].status is run.lines(4)[3].status is Status.SUSPENDED
+    # Rounds 2 to 4 brought them the model, and round 1 an evaluation at most.
+    assert max(run.saw_progress(2), run.saw_progress(4)) <= 4 < 11 <= run.saw_progress(0)
 
 
 def test_paid_up_silos_end_with_the_final_model_even_if_audited_last(face, tmp_path):
-    audit = next(
-        number
-        for number, line in enumerate(Run(face).per_round(22).lines(1), 1)
-        if line.event is Event.AUDITED
-    )
-    run = Run(face, 6, {0: participation_mod(folder=tmp_path)}).per_round(audit)
-    assert run.lines(1)[-1].event is Event.AUDITED
+    run = Run(face, 6, {0: participation_mod(folder=tmp_path)})
+    run.per_round(2, mechanism=Verified(p_max=20, prescreening=False))
+    assert "audit.ratio" in run.lines(1)[-1].figures
     assert same_model(run.received[1][-1][2], run.model)
     [kept] = tmp_path.glob("models/*/final.safetensors")
     assert np.array_equal(safetensors.numpy.load_file(kept)["0"], run.model[0])
@@ -129,16 +127,16 @@ def test_a_budget_spans_runs(face, tmp_path):
 
 
 def test_a_reinstated_silo_is_served_again(face, tmp_path):
-    run = Run(face, 6, {0: "lazy"})
+    run = Run(face, 6, {2: "lazy"})
 
     def operate(entry):
         run.rounds.append(entry)
         if entry.round == 4:
-            reinstate(tmp_path, "silo-0", reason="its hardware is slower, as agreed")
+            reinstate(tmp_path, "silo-2", reason="its hardware is slower, as agreed")
 
     run.per_round(12, out=tmp_path, on_round=operate)
-    assert run.lines(0)[3].status is Status.SUSPENDED
-    assert run.lines(0)[-1].status is Status.ACTIVE and run.paid(0) > 0
+    assert run.lines(2)[3].status is Status.SUSPENDED
+    assert run.lines(2)[-1].status is Status.ACTIVE and run.paid(2) > 0
 
 
 def test_a_cost_past_the_cap_is_carried_as_a_deficit(face):
@@ -218,14 +216,14 @@ def test_the_rules_of_money_hold_whatever_the_silos_do(face, plans, tmp_path_fac
 
 @pytest.mark.parametrize("stage", ["confidence", "pricing", "contribution", "prescreening"])
 def test_each_stage_can_be_switched_off(stage):
-    run = Run("message", 6, {0: "lazy", 1: "replay"}).per_round(
-        5, mechanism=Verified(p_max=20, **{stage: False})
+    run = Run("message", 6, {2: "lazy", 1: "replay"}).per_round(
+        8, mechanism=Verified(p_max=20, **{stage: False})
     )
     lines = [line for entry in run.rounds for line in entry.lines]
     seen = {
         "confidence": any(line.status is Status.SUSPENDED for line in lines),
         "pricing": any(line.postings for line in lines),
         "contribution": len({line.contribution for line in lines if line.status == "active"}) > 1,
-        "prescreening": any("raised.stale" in line.figures for line in lines),
+        "prescreening": any("raised.repeat" in line.figures for line in lines),
     }
     assert {name for name, active in seen.items() if not active} == {stage}

@@ -87,11 +87,11 @@ def test_under_a_list_price_a_node_under_a_new_id_pays_once(face, tmp_path, sign
 
 
 def test_a_suspension_follows_the_key(face, tmp_path):
-    run = Run(face, 6, {0: [participation_mod(folder=tmp_path / "silo"), "lazy"]})
+    run = Run(face, 6, {0: [participation_mod(folder=tmp_path / "silo"), "no_update"]})
     run.wrapped(6, out=tmp_path / "run", names=by_id, on_round=restart(run, after=4))
     silos = verify(tmp_path / "run").accounts.silos
     assert silos[str(NEW)].status is silos[str(OLD)].status is Status.SUSPENDED
-    assert "suspended in round 2" in silos[str(NEW)].reason
+    assert "suspended in round 3" in silos[str(NEW)].reason
 
 
 def test_a_resume_among_strangers_is_refused_and_books_nothing(face, tmp_path):

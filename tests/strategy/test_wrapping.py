@@ -13,7 +13,7 @@ from flwr.serverapp import strategy as message_strategies
 
 from fmfl_flower import IncentiveStrategy, LegacyIncentiveStrategy, Validation
 from fmfl_flower.errors import FmflError
-from fmfl_flower.ledger.records import Event, Reply, Status
+from fmfl_flower.ledger.records import Reply, Status
 from fmfl_flower.mechanism.verified import Verified
 from tests.strategy.harness import FACES, Run, claim, examples, inner, loss, same_model, tampering
 
@@ -37,7 +37,7 @@ def test_with_honest_clients_the_model_is_the_inner_strategys_own(face, name, op
 
 
 def test_both_faces_reach_the_same_verdicts_and_books():
-    message, legacy = (Run(face, 8, CHEATERS).wrapped(20) for face in FACES)
+    message, legacy = (Run(face, 8, CHEATERS).wrapped(22) for face in FACES)
 
     def books(run):
         return [(x.event, x.status, len(x.postings)) for r in run.rounds for x in r.lines]
@@ -75,16 +75,19 @@ def test_the_projects_own_sampling_and_per_node_config_survive(face):
 
     start = inner("legacy").initial_parameters
     strategy = Picky() if face == "message" else LegacyPicky(initial_parameters=start)
-    run = Run(face).wrapped(25, strategy)
+    run = Run(face).wrapped(6, strategy, mechanism=Verified(prescreening=False))
     assert {kind for kind, *_ in run.received[0]} == {"evaluate"}
     for silo in range(1, 6):
         sent = zip(run.received[silo], run.configs[silo], strict=True)
         trained = [config for (kind, *_), config in sent if kind == "train"]
         assert {(config["node"], config["key"]) for config in trained} == {(silo + 2, b"\xff")}
-        audited = [line.event is Event.AUDITED for line in run.lines(silo)]
-        # An audit turns the schedule back to the first round.
-        expected = [1 if audit else number for number, audit in enumerate(audited, 1)]
-        assert any(audited) and [config["server-round"] for config in trained] == expected
+        # An audit comes before the round's work, and turns the schedule back to the first round.
+        expected = [
+            sent
+            for number, line in enumerate(run.lines(silo), 1)
+            for sent in ([1, number] if "audit.ratio" in line.figures else [number])
+        ]
+        assert len(expected) > 6 and [config["server-round"] for config in trained] == expected
 
 
 def test_privacy_noise_grows_as_fewer_replies_are_let_through(face):
@@ -108,7 +111,7 @@ def test_observing_measures_and_values_but_changes_and_charges_nothing(face):
     assert not any(line.postings for entry in observed.rounds for line in entry.lines)
     lazy, honest = observed.lines(1)[-1], observed.lines(2)[-1]
     assert lazy.contribution < honest.contribution and observed.bill(2) is None
-    assert "little work" in lazy.reason and lazy.status is Status.SUSPENDED
+    assert "the usual norm" in lazy.reason and lazy.status is Status.SUSPENDED
 
 
 def test_observing_survives_a_reply_that_spoils_the_projects_own_model(face):
@@ -126,7 +129,7 @@ def test_observing_survives_a_reply_that_spoils_the_projects_own_model(face):
 def test_validation_by_a_loss_alone_removes_a_sign_flipper(face):
     x, y = examples(999, 200)
     run = Run(face, 8, {1: "sign_flip"})
-    run.wrapped(4, validation=Validation(loss=lambda model: loss(model, x, y)))
+    run.wrapped(10, validation=Validation(loss=lambda model: loss(model, x, y)))
     assert [line.silo for line in run.rounds[-1].lines if line.status != "active"] == ["silo-1"]
     assert all(line.reply is not Reply.AGGREGATED for line in run.lines(1))
 

@@ -1,4 +1,4 @@
-"""The measure behind the `labels` check, on a model in which two layers move together."""
+"""The measure behind the `labels` signal, on a model in which two layers move together."""
 
 import tracemalloc
 
@@ -8,7 +8,6 @@ import pytest
 from fmfl_flower.federation.models import Layout
 from fmfl_flower.federation.validation import Validation, ValidationReferee
 from fmfl_flower.mechanism.verified.alignment import alignment
-from fmfl_flower.mechanism.verified.checks import LEAST_ALIGNMENT
 
 CLASSES = 8
 LABELS = np.arange(400) % CLASSES
@@ -50,7 +49,7 @@ def test_no_claim_of_a_small_size_excuses_wrong_labels(size):
     shifted = np.concatenate([[0.0], np.roll(np.eye(CLASSES), 1, axis=1).ravel()])
     found = measure(shifted, size=size)
 
-    assert found.score + 1.96 * found.error < LEAST_ALIGNMENT
+    assert found.score + 1.96 * found.error < 0.45
 
 
 def test_memory_follows_the_logits_and_not_the_square_of_the_classes():

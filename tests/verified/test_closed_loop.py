@@ -12,12 +12,11 @@ from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.screening import economics
 from benchmarks.screening.bed import Bed, Scenario
+from benchmarks.screening.projects import HABITS, Project
 from benchmarks.screening.suites import MIXED
 from fmfl_flower import IncentiveStrategy
 from fmfl_flower.ledger.records import Status
 from fmfl_flower.mechanism.verified import Verified
-from fmfl_flower.mechanism.verified.checks import CHECKS
-from fmfl_flower.mechanism.verified.signals import SIGNALS
 from fmfl_flower.simulation.grid import LocalGrid
 
 OPTIMISERS = pytest.mark.parametrize("optimiser", ["sgd", "adam"])
@@ -33,31 +32,50 @@ def test_the_papers_mix_ends_with_every_cheater_out(optimiser, validation):
 
 @OPTIMISERS
 def test_half_the_silos_cheating_in_mixed_ways_are_out_with_a_reason(optimiser):
-    bed = Bed(Scenario(silos=30, mix=dict.fromkeys([*MIXED, "rescaler"], 1), optimiser=optimiser))
+    bed = Bed(Scenario(silos=28, mix=dict.fromkeys(MIXED, 1), optimiser=optimiser, dirichlet=1))
     counts = bed.run().tally()
-    assert (counts["ever suspended"], counts["cheaters out"]) == (0, 15)
-    assert all("suspended in round" in bed.lines(silo)[-1].reason for silo in range(15))
+    assert (counts["ever suspended"], counts["cheaters out"]) == (0, 14)
+    assert all("suspended in round" in bed.lines(silo)[-1].reason for silo in range(14))
 
 
-def test_honest_silos_are_kept_and_each_unit_stays_within_its_stated_false_alarms():
+def test_honest_silos_are_kept_and_seldom_audited():
     variants = [
         {"silos": 3, "dirichlet": 0.1},
-        {"silos": 40, "dirichlet": 0.1, "rounds": 20},
+        {"silos": 30, "dirichlet": 0.1, "rounds": 15},
         {"dirichlet": 100, "optimiser": "adamw"},
         {"epochs": True, "optimiser": "adamw"},
         {"epochs": True, "decay": 0.9},
         {"sampled": 0.5},
     ]
-    total = sum((Bed(Scenario(seed=3, **v)).run().tally() for v in variants), Counter())
-    assert total["ever suspended"] == 0 and total["audits"] < 0.1 * total["turns"]
-    for check in CHECKS:
-        assert total[f"failed.{check.name}"] <= check.false_alarms * total["answers"], check.name
-    for signal in SIGNALS:
-        assert total[f"raised.{signal.name}"] <= signal.false_alarms * total["updates"], signal.name
+    total = sum(
+        (Bed(Scenario(seed=3, **{"rounds": 25} | v)).run().tally() for v in variants), Counter()
+    )
+    assert total["ever suspended"] == 0 and total["audits"] < 0.05 * total["turns"]
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_an_honest_project_unlike_the_bed_loses_no_silo(habit):
+    assert Project(habit, seed=2).run().tally()["ever suspended"] == 0
+
+
+@pytest.mark.parametrize(
+    ("habit", "seed"),
+    [
+        pytest.param("optimiser state", 25, id="one silo's Adam state drifts"),
+        pytest.param("privacy noise", 14, id="the noise drowns a small silo's update"),
+        pytest.param("mixed precision", 18, id="momentum makes norms grow faster than size"),
+        pytest.param("unreliable links", 24, id="a skewed silo raises the validation loss"),
+        pytest.param("personal layers", 26, id="the largest silo alone is balanced"),
+        pytest.param("quantised", 32, id="no silo's first answer fits the labels well"),
+        pytest.param("an odd one out", 32, id="five rows are unlike their classes"),
+    ],
+)
+def test_an_honest_silo_that_looks_like_a_cheater_stays(habit, seed):
+    assert Project(habit, seed).run().tally()["ever suspended"] == 0
 
 
 def test_a_schedule_that_every_client_keeps_for_itself_is_not_hoarding():
-    bed = Bed(Scenario(decay=0.96, own_schedule=True, rounds=50)).run()
+    bed = Bed(Scenario(decay=0.96, own_schedule=True)).run(Verified(prescreening=False))
     assert min(line.figures.get("audit.ratio", 1) for e in bed.rounds for line in e.lines) < 0.5
     assert bed.tally()["ever suspended"] == 0
 
@@ -75,7 +93,7 @@ def test_a_silo_whose_data_changes_is_kept():
                 self.shards[0] = self.shards[1]
             return super().train(silo, weights, config)
 
-    bed = Moving(Scenario()).run()
+    bed = Moving(Scenario(rounds=25)).run(Verified(prescreening=False))
     assert min(line.figures.get("audit.cosine", 1) for line in bed.lines(0)) < 0.2
     assert bed.tally()["ever suspended"] == 0
 
@@ -91,17 +109,17 @@ def test_a_seeded_client_that_does_not_feel_the_perturbation_is_no_copier():
         def test_accuracy(self):
             return None
 
-    bed = Unfeeling(Scenario(validation=False, rounds=25))
+    bed = Unfeeling(Scenario(validation=False, rounds=12))
     bed.start = np.vstack([0 * bed.start, bed.start])
-    bed.run()
+    bed.run(Verified(prescreening=False))
     cosines = [line.figures.get("audit.cosine", 0) for e in bed.rounds for line in e.lines]
     assert max(cosines) > 1 - 1e-9
     assert bed.tally()["ever suspended"] == 0
 
 
-def test_a_replay_disguised_with_noise_is_caught_without_an_audit():
-    lines = Bed(Scenario(mix={"noisy_replay": 1}, rounds=20)).run().lines(0)
-    assert any("no new, usable update" in line.reason for line in lines)
+def test_a_replay_disguised_with_noise_earns_next_to_nothing():
+    replay, *others = Bed(Scenario(mix={"noisy_replay": 1}, rounds=20)).run().rounds[-1].lines
+    assert replay.contribution < min(line.contribution for line in others) / 2
 
 
 def test_the_sole_holder_of_a_class_is_valued_most():

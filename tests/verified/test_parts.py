@@ -13,8 +13,7 @@ from fmfl_flower.federation.validation import Validation, ValidationReferee
 from fmfl_flower.mechanism.participation import Forecast, Participation, utility
 from fmfl_flower.mechanism.verified import Verified, standing
 from fmfl_flower.mechanism.verified.benefit import marginal_benefits
-from fmfl_flower.mechanism.verified.cohort import Lengths
-from fmfl_flower.mechanism.verified.dossier import Dossier, Stage
+from fmfl_flower.mechanism.verified.dossier import Dossier
 from fmfl_flower.mechanism.verified.pricing import cost_share, price
 from fmfl_flower.mechanism.verified.sketches import LENGTH, cosine, sketch
 
@@ -71,37 +70,11 @@ def test_a_sketch_keeps_cosines_at_a_fixed_length():
     assert cosine(sketch(first, 1), sketch(other, 1)) == pytest.approx(0.5, abs=0.08)
 
 
-def test_length_is_allowed_for_size_only_where_the_cohort_shows_that_it_matters():
-    sizes = dict(enumerate(np.geomspace(20, 1000, 12)))
-    epochs = Lengths({name: size / 100 for name, size in sizes.items()}, sizes, delta=1.96)
-    steps = Lengths(dict.fromkeys(sizes, 3.0) | {2: 0.6, 5: 0.6}, sizes, delta=1.96)
-    assert epochs.usual(20)[0] == pytest.approx(0.2)
-    assert steps.usual(20)[0] == pytest.approx(3)
-
-
-@pytest.mark.parametrize(
-    ("attendance", "suspended"),
-    [
-        ("..xx..xx..xx", True),
-        (".x" * 8, True),
-        ("...." + "x" * 30 + "....", False),
-        ("..xxx....xxx....", False),
-        (".........x" * 30, False),
-    ],
-)
-def test_only_a_pattern_of_absence_suspends(attendance, suspended):
-    dossier = Dossier()
-    for number, mark in enumerate(attendance, 1):
-        standing.note_attendance(dossier, present=mark == ".", round_number=number)
-    assert (dossier.stage is Stage.SUSPENDED) == suspended
-
-
-def test_the_ladder_is_one_round_out_then_suspension_then_a_way_back():
-    dossier, stages = Dossier(), []
-    for number, passed in enumerate([False, True, False, False, True, False, True, True], 1):
-        if passed:
-            standing.pass_audit(dossier, closeness=0, round_number=number)
-        else:
-            standing.fail_audit(dossier, "short", number)
-        stages.append(dossier.stage.value[0])
-    assert "".join(stages) == "rtrsssst"
+def test_the_way_back_takes_passes_in_a_row_and_doubles_with_each_relapse():
+    dossier, out = Dossier(), []
+    for results in ("ynyy", "yyyy"):
+        standing.suspend(dossier, "short", 1)
+        for result in results:
+            standing.note_retry(dossier, passed=result == "y", round_number=2)
+            out.append(dossier.suspension is not None)
+    assert out == [True, True, True, False] * 2

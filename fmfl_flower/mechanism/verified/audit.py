@@ -1,157 +1,233 @@
-"""The controlled re-test: measuring a round's answers to the starting checkpoint."""
+"""The controlled re-test: an answer to the starting checkpoint, and all that it is set against."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, median
 
 import numpy as np
 
-from fmfl_flower.mechanism.evidence import PERTURBATION, Evidence, Vector
-from fmfl_flower.mechanism.verified.alignment import Alignment, alignment
-from fmfl_flower.mechanism.verified.checks import Exam, Likeness
-from fmfl_flower.mechanism.verified.cohort import Lengths, typical
-from fmfl_flower.mechanism.verified.dossier import Dossier, Stage, VerifiedState, Witness
-from fmfl_flower.mechanism.verified.sketches import cosine, related
+from fmfl_flower.mechanism.evidence import Evidence, Update, Vector
+from fmfl_flower.mechanism.verified.alignment import FEWEST_EXAMPLES, Alignment, alignment
+from fmfl_flower.mechanism.verified.cohort import Fit, Peers, fits, majority, typical
+from fmfl_flower.mechanism.verified.dossier import Answer, Baseline, Dossier, Trend
+from fmfl_flower.mechanism.verified.sketches import cosine
+from fmfl_flower.mechanism.verified.terms import VerifiedTerms
 
-WITNESSES = 3  # enough that one is very likely honest
-WITNESSES_KEPT = 12
-WITNESS_ROUNDS = 3  # how long their testimony stays fresh
-ASSUMED_COSINE = 0.6  # between two honest answers, until witnesses show otherwise
-# Each step down the ladder narrows the limits, or a borderline silo would come and go.
-LEEWAY = {Stage.TRUSTED: 1.0, Stage.RETEST: 0.85, Stage.SUSPENDED: 0.7}
-SOUND_WORK = 0.8  # the quality of live updates
-SAME_ANSWER = 0.8  # an answer this like a baseline that passed need not be validated again
+# A control speaks for a silo that has sent at most this many more live updates than it had then.
+# It takes four strikes to suspend, so a client's own schedule reaches the controls in time.
+FRESH = 3
+FEWEST_CONTROLS = 2
+LONGEST_WAIT = 16
+# Without state, an answer is as far from the silo's first as from any other.
+MOST_DRIFT = 1.25
+SLIGHT = 0.15  # of an answer's norm; distances this small say nothing of state
 
 
-def examine(
-    evidence: Evidence, sketches: Mapping[str, Vector], state: VerifiedState, *, delta: float
-) -> dict[str, Exam]:
-    """Measure each answer against the silo's own baseline, the cohort and the validation data."""
-    likeness = {}
-    for name, update in evidence.audits.items():
-        dossier = state.dossier(name)
-        if dossier.first_norm is None:
-            dossier.first_norm = update.norm
-        if dossier.baseline and update.norm:
-            likeness[name] = witness = Witness(
-                silo=name,
-                round=evidence.round,
-                log_ratio=math.log(update.norm / dossier.baseline.norm),
-                cosine=cosine(sketches[name], dossier.baseline.sketch),
+@dataclass(frozen=True)
+class Controls:
+    """The latest answers of the silos under no suspicion, as they bear on a silo of some age."""
+
+    answers: Mapping[str, Answer]
+    age: int
+
+    @classmethod
+    def among(cls, dossiers: Mapping[str, Dossier], *, age: int) -> "Controls":
+        sound = {n: d for n, d in dossiers.items() if d.is_beyond_suspicion}
+        return cls({n: d.answer for n, d in sound.items() if d.answer and d.answer.control}, age)
+
+    @cached_property
+    def fresh(self) -> dict[str, Answer]:
+        return {n: answer for n, answer in self.answers.items() if self.age - answer.age <= FRESH}
+
+    @cached_property
+    def drifts(self) -> list[float]:
+        recent = (
+            answer for answer in self.answers.values() if self.age - answer.age < LONGEST_WAIT
+        )
+        return [answer.drift for answer in recent if answer.drift is not None]
+
+    @property
+    def enough(self) -> bool:
+        return min(len(self.fresh), len(self.drifts)) >= FEWEST_CONTROLS
+
+    @property
+    def stateless(self) -> bool:
+        """Whether this run's clients return to the start. If not, a change proves nothing."""
+        return not self.drifts or median(self.drifts) <= MOST_DRIFT
+
+    def norm_change(self) -> Peers:
+        """Measured from no change, so that a change which all share widens the tolerance."""
+        changes = [answer.log_ratio for answer in self.answers.values()] or [0.0]
+        shared = fmean([answer.log_ratio for answer in self.fresh.values()] or [0.0])
+        return Peers(0.0, max(math.sqrt(fmean(c**2 for c in changes)), abs(shared)), len(changes))
+
+    def cosine(self, default: float) -> float:
+        return typical((answer.cosine for answer in self.answers.values()), default)
+
+
+class FirstAnswers:
+    """The cohort's first answers. Silos are peers if their strategy asked the same of them."""
+
+    def __init__(
+        self, evidence: Evidence, dossiers: Mapping[str, Dossier], terms: VerifiedTerms, z: float
+    ) -> None:
+        self._silos, self._terms, self._z = evidence.silos, terms, z
+        self.all = {
+            name: first
+            for name in evidence.silos
+            if (first := dossiers[name].baseline) and first.norm > evidence.rounding
+        }
+        self.most = 2 * len(self.all) > len(evidence.silos)  # of the members have given one
+        admitted = (first for name, first in self.all.items() if not dossiers[name].suspension)
+        self.shortest = min((first.norm for first in admitted), default=math.inf)
+        self._fits: dict[str | None, list[Fit]] = {}
+
+    def norms(self, name: str) -> list[Fit]:
+        asked = self._silos[name].asked
+        if asked not in self._fits:
+            members = [silo for silo in self._silos.values() if silo.asked in (asked, None)]
+            known = [silo for silo in members if silo.name in self.all]
+            self._fits[asked] = fits(
+                np.array([self.all[silo.name].norm for silo in known]),
+                np.array([silo.size or 1.0 for silo in known]),
+                members=len(members),
+                z=self._z,
+                margin=-math.log(self._terms.peer_margin),
+                delta=self._terms.delta,
             )
-            dossier.baseline.confirmed |= related(sketches[name], dossier.baseline.sketch)
-            if dossier.stage is Stage.TRUSTED and sum(dossier.suspicion.values()) < 1:
-                others = [w for w in state.witnesses if w.silo != name]
-                state.witnesses = [*others, witness][-WITNESSES_KEPT:]
+        return self._fits[asked]
 
-    alignments = {
-        name: alignment(evidence.start, update.vector, size=evidence.silos[name].size or 1.0)
-        for name, update in evidence.audits.items()
-        if evidence.start and (name not in likeness or likeness[name].cosine < SAME_ANSWER)
-    }
-    for name, found in alignments.items():
-        if found and state.dossiers[name].baseline is None:
-            state.dossiers[name].alignment, state.dossiers[name].gain = found.score, found.gain
+    @cached_property
+    def alignments(self) -> Peers | None:
+        scores = np.array([first.alignment.score for first in self.all.values() if first.alignment])
+        margin = (1 - self._terms.peer_margin) * typical(scores)
+        # No cheat scores high, so half of the silos are enough.
+        return majority(scores, members=scores.size - 1, z=self._z, margin=margin)
 
-    known = {name: d for name, d in state.dossiers.items() if d.first_norm is not None}
-    sizes = {name: evidence.silos[name].size or 1.0 for name in known}
-    norms = {name: d.first_norm or 0.0 for name, d in known.items()}
-    lengths = Lengths(norms, sizes, delta)
-    scores = [d.alignment for d in known.values() if d.alignment is not None]
-    gains = [d.gain for d in known.values() if d.gain is not None]
-    usual_alignment, usual_gain = _typical_of_better_half(scores), _typical_of_better_half(gains)
-    usual_lengths = {name: lengths.usual(sizes[name]) for name in evidence.audits}
-    typical_norm = typical(norms.values())
+    @cached_property
+    def gain(self) -> float:
+        """How much a first answer typically teaches of the labels, or 0 if there are none."""
+        found = (first.alignment for first in self.all.values())
+        return max(0.0, typical(each.gain for each in found if each and not math.isnan(each.error)))
 
-    copies = {
-        name
-        for name, update in evidence.audits.items()
-        if state.dossiers[name].repeats(
-            update,
-            sketches[name],
-            rounding=evidence.rounding,
-            moved=PERTURBATION * usual_lengths[name][0],
-        )
-    }
-    # A client with a fixed seed may barely feel the perturbation. Then a silo whose live work is
-    # sound repeats itself too, and a copy proves nothing in this run.
-    state.honest_copies |= any(state.dossiers[name].quality.mean > SOUND_WORK for name in copies)
+    @property
+    def common_norm(self) -> float:
+        return float(np.linalg.norm(self._common))
 
-    exams = {}
-    for name, update in evidence.audits.items():
-        dossier, witnesses = state.dossiers[name], [w for w in state.witnesses if w.silo != name]
-        usual_norm, shortest = usual_lengths[name]
-        own = likeness.get(name)
-        if own and _outgrew_baseline(dossier, own, max(usual_norm, typical_norm)):
-            dossier.baseline = own = None
-        exams[name] = Exam(
-            norm=update.norm,
-            empty=update.norm <= evidence.rounding,
-            copied=name in copies and not state.honest_copies,
-            likeness=_likeness(own, dossier, witnesses) if own else None,
-            drift=_drift(witnesses, others=len(known) - 1),
-            usual_norm=usual_norm,
-            shortest=shortest,
-            long_norm=lengths.long(sizes[name]),
-            alignment=_with_error(alignments.get(name), scores),
-            usual_alignment=usual_alignment,
-            usual_gain=usual_gain,
-            delta=delta,
-            excused=dossier.excused,
-            leeway=LEEWAY[dossier.stage],
-        )
-    return exams
+    def common_progress(self, sketch: Vector) -> float:
+        """Return how far an update goes in the direction that all share, against the average."""
+        if not self.all:
+            return 0.0
+        common = self._common
+        return float(sketch @ common) / float(common @ common) if common.any() else 0.0
+
+    def kinship(self, sketch: Vector) -> float:
+        """Return an update's largest cosine with any first answer."""
+        return max((cosine(sketch, first.sketch) for first in self.all.values()), default=1.0)
+
+    @cached_property
+    def _common(self) -> Vector:
+        norm = typical(first.norm for first in self.all.values())
+        return np.mean([norm / first.norm * first.sketch for first in self.all.values()], axis=0)
 
 
-def fresh_witnesses(state: VerifiedState, round_number: int) -> int:
-    return sum(
-        round_number - witness.round < WITNESS_ROUNDS
-        and state.dossiers[witness.silo].stage is Stage.TRUSTED
-        for witness in state.witnesses
+@dataclass(frozen=True, kw_only=True)
+class Exam:
+    """One answer to the starting checkpoint. At first contact it is its own baseline."""
+
+    name: str
+    update: Update
+    sketch: Vector
+    baseline: Baseline
+    evidence: Evidence
+    dossiers: Mapping[str, Dossier]
+    firsts: FirstAnswers
+    terms: VerifiedTerms
+    z: float
+
+    @property
+    def dossier(self) -> Dossier:
+        return self.dossiers[self.name]
+
+    @cached_property
+    def controls(self) -> Controls:
+        others = {name: dossier for name, dossier in self.dossiers.items() if name != self.name}
+        return Controls.among(others, age=self.dossier.age)
+
+    @property
+    def is_first(self) -> bool:
+        return self.sketch is self.baseline.sketch
+
+    @property
+    def size(self) -> float:
+        return self.evidence.silos[self.name].size or 1.0
+
+    @property
+    def has_few_rows(self) -> bool:
+        """So few may be unlike any others. A size of 1 or less is no count of rows."""
+        return 1 < self.size < FEWEST_EXAMPLES
+
+    @property
+    def comparable(self) -> bool:
+        """Whether there are two updates to compare."""
+        return not self.is_first and min(self.update.norm, self.baseline.norm) > 0
+
+    @property
+    def ratio(self) -> float:
+        return self.update.norm / self.baseline.norm
+
+    @property
+    def log_size_ratio(self) -> float:
+        """The change in the number of examples that it reports."""
+        then, now = self.baseline.examples, self.update.examples
+        return math.log(now / then) if then and now else 0.0
+
+    @cached_property
+    def cosine(self) -> float:
+        return cosine(self.sketch, self.baseline.sketch)
+
+    @cached_property
+    def alignment(self) -> Alignment | None:
+        if self.is_first:
+            return self.baseline.alignment
+        start = self.evidence.start
+        return alignment(start, self.update.vector, size=self.size) if start else None
+
+    def figures(self) -> dict[str, float]:
+        """Return what goes on record."""
+        usual = typical(first.norm for first in self.firsts.all.values())
+        figures = {"audit.length": self.update.norm / usual if usual else 0.0}
+        if self.comparable:
+            figures |= {"audit.ratio": self.ratio, "audit.cosine": self.cosine}
+        # It takes passes over the validation data, so only if a signal has asked for it.
+        if found := self.baseline.alignment if self.is_first else vars(self).get("alignment"):
+            figures["audit.alignment"] = found.score
+        return figures
+
+
+def note_answer(dossier: Dossier, update: Update, sketch: Vector) -> None:
+    """Keep a later answer beside the silo's first, so that it can serve as a control."""
+    first, last = dossier.baseline, dossier.answer
+    if first is None or not first.norm or not update.norm:
+        return
+    distance, gap, drift = float(np.linalg.norm(sketch - first.sketch)), None, None
+    wobble = last.wobble if last else Trend()
+    if last and dossier.age - last.age <= FRESH:
+        gap = float(np.linalg.norm(sketch - last.sketch))
+        drift = (distance + SLIGHT * first.norm) / (gap + SLIGHT * first.norm)
+    if last and dossier.age - last.age <= 1:
+        # Noise rises as often as it falls, and hoarding only falls.
+        wobble.add(2 * max(0.0, update.norm / first.norm - math.exp(last.log_ratio)) ** 2)
+    dossier.answer = Answer(
+        age=dossier.age,
+        sketch=sketch,
+        log_ratio=math.log(update.norm / first.norm),
+        cosine=cosine(sketch, first.sketch),
+        distance=distance,
+        gap=gap,
+        drift=drift,
+        wobble=wobble,
+        control=dossier.is_beyond_suspicion,
     )
-
-
-def _typical_of_better_half(values: list[float]) -> float:
-    """Poisoners and noise all score low, so the lower half says nothing of honest silos."""
-    middle = typical(values)
-    return typical(value for value in values if value >= middle)
-
-
-def _likeness(own: Witness, dossier: Dossier, witnesses: list[Witness]) -> Likeness:
-    assert dossier.baseline is not None
-    cosines = [witness.cosine for witness in witnesses]
-    usual = typical(cosines) if len(cosines) > 1 else ASSUMED_COSINE
-    return Likeness(
-        log_ratio=own.log_ratio,
-        cosine=own.cosine,
-        usual_cosine=min(usual, dossier.baseline.cosine),
-        confirmed=dossier.baseline.confirmed,
-        usual_scatter=dossier.baseline.scatter,
-        jitter_growth=dossier.jitter.mean - dossier.jitter.origin,
-    )
-
-
-def _drift(witnesses: list[Witness], *, others: int) -> float:
-    """Return the least change among the latest witnesses: one that held steady rules drift out."""
-    if len(witnesses) < max(2, min(WITNESSES, others)):
-        return 0.0
-    newest = witnesses[-1].round
-    latest = [w for w in witnesses if newest - w.round < WITNESS_ROUNDS]
-    return min((w.log_ratio for w in witnesses[-max(len(latest), WITNESSES) :]), key=abs)
-
-
-def _outgrew_baseline(dossier: Dossier, own: Witness, usual_norm: float) -> bool:
-    """A silo whose first answer was short, or noise, is not held to it once it does better."""
-    assert dossier.baseline is not None
-    was_short = dossier.baseline.norm < 0.6 * usual_norm and own.log_ratio > math.log(1.5)
-    was_noise = not dossier.baseline.confirmed and dossier.stage is Stage.SUSPENDED
-    return was_short or (was_noise and dossier.passes == 0)
-
-
-def _with_error(found: Alignment | None, scores: list[float]) -> Alignment | None:
-    """A loss alone has no error of its own. Honest silos' slopes scatter, so allow two spreads."""
-    if found is None or not math.isnan(found.error):
-        return found
-    spread = 1.48 * float(np.median(np.abs(np.array(scores) - np.median(scores))))
-    # Only an update that raises the loss is held against a silo.
-    return replace(found, error=2 * spread) if found.score < 0 and len(scores) > 4 else None

@@ -1,17 +1,16 @@
-"""What is usual among the silos, when up to half of them cheat."""
+"""What is usual among the silos, and how far from it an honest silo may lie."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-# Honest silos' first updates differ in length by about this much, in logarithms.
-USUAL_SPREAD = 0.17
-PRIOR_WEIGHT = 3
-# A silo is held to be this many spreads short only by doing less, within these limits.
-SPREADS = 4
-SHORT_LIMITS = (0.35, 0.55)
-PLAINLY_EPOCHS = 0.2  # the lowest slope that the cohort allows is above this
+from fmfl_flower.mechanism.evidence import Vector
+
+# An update's norm grows as size^slope: not at all under fixed steps, in proportion under whole
+# epochs, and faster while momentum builds up.
+SLOPES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
 
 
 def typical(values: Iterable[float], default: float = 0.0) -> float:
@@ -20,68 +19,79 @@ def typical(values: Iterable[float], default: float = 0.0) -> float:
     return ordered[len(ordered) // 2] if ordered else default
 
 
-class Lengths:
-    """The lengths of updates from one model, allowing for the size of each silo.
+@dataclass(frozen=True)
+class Peers:
+    """A figure's centre and standard deviation among `count` silos."""
 
-    Under a fixed number of steps, length does not depend on size; under whole epochs it grows as
-    size^b, with b up to 1. The slope b comes from the cohort itself, by Theil and Sen's method,
-    and each silo gets the benefit of whichever end of its confidence interval suits it. A
-    size below one example counts as one.
+    centre: float
+    spread: float
+    count: int
+
+    @classmethod
+    def of(cls, figures: Sequence[float] | Vector) -> "Peers | None":
+        if len(figures) < 2:
+            return None
+        return cls(float(np.mean(figures)), float(np.std(figures, ddof=1)), len(figures))
+
+    def tolerance(self, z: float) -> float:
+        """Return z standard deviations, widened as Student's t is to first order (Fisher, 1925)."""
+        return z * (1 + (z**2 + 1) / (4 * self.count)) * self.spread
+
+
+def majority(figures: Vector, *, members: int, z: float, margin: float) -> Peers | None:
+    """Return the silos that are alike in a figure, if they are more than half of all `members`.
+
+    They lie within half a tolerance of the typical figure: half of `margin`, or z/2 deviations.
     """
+    if figures.size < 2:
+        return None
+    gaps = np.abs(figures - typical(figures))
+    alike = gaps <= margin / 2
+    while peers := Peers.of(figures[alike]):
+        wider = alike | (gaps <= z / 2 * peers.spread)
+        if wider.sum() == peers.count:
+            return peers if 2 * peers.count > members else None
+        alike = wider
+    return None
 
-    def __init__(
-        self, norms: Mapping[str, float], sizes: Mapping[str, float], delta: float
-    ) -> None:
-        names = [name for name, norm in norms.items() if norm > 0]
-        self._norms = np.log([norms[name] for name in names])
-        self._sizes = np.log([max(sizes[name], 1) for name in names])
-        self._slopes = _slope_interval(self._sizes, self._norms, delta)
+
+@dataclass(frozen=True)
+class Fit:
+    """Log norms, less `slope` times the log sizes, and the range of those sizes."""
+
+    slope: float
+    peers: Peers
+    smallest: float
+    largest: float
 
     def usual(self, size: float) -> tuple[float, float]:
-        """Return the usual length at this size, and the share of it below which none is honest."""
-        if not self._norms.size:
-            return 0.0, SHORT_LIMITS[0]
-        at_size = self._at(size)
-        peers = at_size.min(axis=0)
-        alike = np.abs(peers - typical(peers)) < -math.log(SHORT_LIMITS[1])
-        plausible = peers[alike]
-        squares = plausible.size * float(at_size[:, alike].var(axis=1).min())
-        spread = math.sqrt(
-            (squares + PRIOR_WEIGHT * USUAL_SPREAD**2) / (plausible.size - 1 + PRIOR_WEIGHT)
-        )
-        limit = float(np.clip(math.exp(-SPREADS * spread), *SHORT_LIMITS))
-        # Epochs come in whole batches, so one example more can double the steps.
-        rounding = 2 if self._slopes[0] > PLAINLY_EPOCHS else 1
-        return math.exp(np.median(plausible)), limit / rounding
+        """Return the lowest and highest log norm that may be the usual one at this size.
 
-    def long(self, size: float) -> float:
-        """Return the length of a long but ordinary update at this size: the upper quartile.
-
-        It is held to twice the median, or a few boosters would vouch for one another.
+        Beyond the sizes of the peers, the slope may be steeper.
         """
-        if not self._norms.size:
-            return 0.0
-        peers = np.sort(self._at(size).max(axis=0))
-        last = peers.size - 1
-        return math.exp(min(peers[3 * last // 4], peers[last // 2] + math.log(2)))
-
-    def _at(self, size: float) -> np.ndarray:
-        """Return each silo's log length as if it had this size, for each slope in the interval."""
-        return self._norms + np.outer(self._slopes, math.log(max(size, 1)) - self._sizes)
+        log_size = math.log(max(size, 1))
+        nearest = min(max(log_size, self.smallest), self.largest)
+        known = self.peers.centre + self.slope * nearest
+        beyond = (log_size - nearest) * max(1.0, min(2 * self.slope, SLOPES[-1]))
+        return known + min(beyond, 0), known + max(beyond, 0)
 
 
-def _slope_interval(x: np.ndarray, y: np.ndarray, delta: float) -> np.ndarray:
-    """Return the lowest, likeliest and highest slope."""
-    first, second = np.triu_indices(x.size, 1)
-    runs, rises = x[first] - x[second], y[first] - y[second]
-    # A difference that no slope from 0 to 1 comes near is cheating, and says nothing of size.
-    unexplained = np.abs(rises - runs / 2) - np.abs(runs / 2)
-    apart = (runs != 0) & (unexplained < -math.log(SHORT_LIMITS[1]))
-    if not apart.any():
-        return np.array([0.0, 0.0, 1.0])
-    # Sen's interval, from the variance of Kendall's τ. Silos close in size say little.
-    margin = delta / 2 * math.sqrt(2 * (2 * x.size + 5) / (9 * x.size * (x.size - 1)))
-    levels = np.clip([0.5 - margin, 0.5, 0.5 + margin], 0.05, 0.95)
-    slopes = rises[apart] / runs[apart]
-    ends = np.quantile(slopes, levels, weights=runs[apart] ** 2, method="inverted_cdf")
-    return np.clip(ends, 0, 1)
+def fits(
+    norms: Vector, sizes: Vector, *, members: int, z: float, margin: float, delta: float
+) -> list[Fit]:
+    """Return each way in which norm may grow with size: the likelihood interval of the slope."""
+    log_norms, log_sizes = np.log(norms), np.log(np.maximum(sizes, 1))
+    found = []
+    for slope in SLOPES:
+        figures = log_norms - slope * log_sizes
+        if peers := majority(figures, members=members, z=z, margin=margin):
+            nearest = log_sizes[np.argsort(np.abs(figures - peers.centre))[: peers.count]]
+            found.append(Fit(slope, peers, float(nearest.min()), float(nearest.max())))
+    least = min((fit.peers.spread for fit in found), default=0.0)
+    found = [f for f in found if f.peers.spread <= least * math.exp(delta**2 / 2 / f.peers.count)]
+    most = max((fit.peers.count for fit in found), default=0)
+    # A slope that fits only by leaving a silo out is no rival. The rest move what is usual at a
+    # size, and the best of them tells how far silos differ.
+    found = [fit for fit in found if fit.peers.count == most]
+    least = min((fit.peers.spread for fit in found), default=0.0)
+    return [replace(fit, peers=replace(fit.peers, spread=least)) for fit in found]

@@ -14,7 +14,7 @@ import numpy as np
 from fmfl_flower.mechanism.evidence import Referee, Vector
 from fmfl_flower.mechanism.verified.benefit import marginal_benefits
 from fmfl_flower.mechanism.verified.dossier import MEMORY, Dossier
-from fmfl_flower.mechanism.verified.signals import Reading
+from fmfl_flower.mechanism.verified.live import Reading
 from fmfl_flower.mechanism.verified.terms import VerifiedTerms
 
 # With κ = 0.5, this puts an ordinary silo a quarter of the way up the price range.

@@ -1,35 +1,32 @@
 """The four stages, joined. Cheap signals raise suspicion; a controlled re-test decides."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
 import numpy as np
 
+from fmfl_flower.errors import FmflError
 from fmfl_flower.mechanism.evidence import Evidence, Figures, Silo, Vector
-from fmfl_flower.mechanism.protocol import Action, Admission, Assessment, Mechanism, Quote
+from fmfl_flower.mechanism.protocol import Admission, Assessment, Mechanism, Quote
 from fmfl_flower.mechanism.settlement import Credit, Tariff
 from fmfl_flower.mechanism.terms import to_major, to_minor
 from fmfl_flower.mechanism.verified import pricing, standing
-from fmfl_flower.mechanism.verified.audit import WITNESSES, examine, fresh_witnesses
-from fmfl_flower.mechanism.verified.checks import CHECKS
-from fmfl_flower.mechanism.verified.cohort import Lengths
+from fmfl_flower.mechanism.verified.admission import admit
+from fmfl_flower.mechanism.verified.bounds import clipped
 from fmfl_flower.mechanism.verified.contribution import (
     contribution,
     note_work,
     novelty,
     standard_benefits,
 )
-from fmfl_flower.mechanism.verified.dossier import MEMORY, Baseline, Stage, VerifiedState
-from fmfl_flower.mechanism.verified.signals import SIGNALS, Reading, read
+from fmfl_flower.mechanism.verified.dossier import VerifiedState
+from fmfl_flower.mechanism.verified.live import Reading, read
+from fmfl_flower.mechanism.verified.screening import SIGNAL_NAMES, Screening
 from fmfl_flower.mechanism.verified.sketches import sketch
 from fmfl_flower.mechanism.verified.terms import BY_VALUE, PER_ROUND, VerifiedTerms
 
 STEPS_KEPT = 4
-LONGEST_UPDATE = 3  # times the length of a long but ordinary one
-
-Findings = defaultdict[str, dict[str, float]]
 
 
 class Verified(Mechanism):
@@ -38,6 +35,16 @@ class Verified(Mechanism):
 
     terms: VerifiedTerms
     state: VerifiedState
+
+    def start_run(self) -> None:
+        super().start_run()
+        taken = set(SIGNAL_NAMES)
+        for signal in self.terms.signals:
+            if signal.statistic is None:
+                raise FmflError(f"the signal {signal.name!r} has no statistic= to compute it")
+            if signal.name in taken:
+                raise FmflError(f"there is already a signal named {signal.name!r}; rename yours")
+            taken.add(signal.name)
 
     def resume_under(self, recorded: Mapping[str, Any]) -> None:
         """A run that began with a price per round keeps it, unless the user asks for another."""
@@ -54,18 +61,7 @@ class Verified(Mechanism):
     ) -> Mapping[str, Admission]:
         if not self.terms.confidence:
             return {}
-        dossiers = {silo.name: self.state.dossier(silo.name) for silo in silos}
-        admissions = {
-            name: standing.admit(dossier, round_number, rng.random(), self.terms)
-            for name, dossier in dossiers.items()
-        }
-        if any(d.stage is Stage.RETEST and d.needs_controls for d in dossiers.values()):
-            # Before anyone is suspended, the keenest silos show whether all have changed alike.
-            served = [n for n, a in admissions.items() if a.action is Action.SERVE]
-            served.sort(key=lambda name: -dossiers[name].effort.mean)
-            for name in served[: max(0, WITNESSES - fresh_witnesses(self.state, round_number))]:
-                admissions[name] = Admission(Action.AUDIT, "audited as a control")
-        return admissions
+        return admit(round_number, [silo.name for silo in silos], self.state, self.terms)
 
     def bounds(self, silos: Sequence[Silo]) -> tuple[float, float]:
         """Return the p_min and p_max of the next offers."""
@@ -115,15 +111,21 @@ class Verified(Mechanism):
         state = self.state
         if state.sketch_seed is None:
             state.sketch_seed = int(rng.integers(2**62))
-        updates = {**evidence.live, **evidence.audits}
-        sketches = {name: sketch(u.vector, state.sketch_seed) for name, u in updates.items()}
-        findings: Findings = defaultdict(dict)
-        if evidence.audits:
-            self._judge_audits(evidence, sketches, findings)
-        scales = self._scales(evidence)
-        readings = self._watch_live_updates(evidence, sketches, scales, findings)
-        self._take_attendance(evidence)
-        verdicts = {name: self._verdict(name, evidence.observing) for name in evidence.silos}
+        sketches = {name: sketch(u.vector, state.sketch_seed) for name, u in evidence.live.items()}
+        answers = {name: sketch(u.vector, state.sketch_seed) for name, u in evidence.audits.items()}
+        screening = Screening(evidence, state, self.terms)
+        screening.take_first_answers(answers)
+        scales = dict.fromkeys(evidence.live, 1.0)
+        if self.terms.confidence:
+            scales = clipped(evidence, state, clip=self.terms.clip)
+        readings = self._read(evidence, sketches, scales)
+        screening.hold_trials(answers, readings)
+        if self.terms.confidence:
+            dossiers = {name: state.dossier(name) for name in scales}
+            scales |= {name: 0.0 for name, d in dossiers.items() if d.suspension or d.grounds}
+        for name in sorted(readings.keys() | (evidence.malformed.keys() & evidence.bought.keys())):
+            note_work(state.dossier(name), readings[name] if scales.get(name) else None)
+        verdicts = {n: self._verdict(n, screening, evidence.observing) for n in evidence.silos}
 
         credits: Mapping[str, Credit] = {}
         if self.tariff:
@@ -154,7 +156,10 @@ class Verified(Mechanism):
                 contribution=0.0 if suspended else value,
                 scale=0.0 if suspended else scale,
                 credit=credits.get(name),
-                figures={"confidence": dossier.confidence(self.terms.decay), **findings[name]},
+                figures={
+                    "confidence": dossier.confidence(self.terms.decay),
+                    **screening.figures[name],
+                },
                 reason="; ".join(filter(None, reasons)),
             )
         return assessments
@@ -173,20 +178,27 @@ class Verified(Mechanism):
             standing.restore(dossier)
             self.state.credits.excuse(name)
             # Its data may really have changed, so its next audit sets a new baseline.
-            dossier.baseline, dossier.excused = None, True
+            standing.rebase(dossier, None)
+            dossier.excused = True
         dossier.verdict = reason
 
     def carry_over(self, earlier: str, name: str) -> None:
         self.state.credits.carry_over(earlier, name)
 
-    def _verdict(self, name: str, observing: bool) -> tuple[bool, str]:
+    def _verdict(self, name: str, screening: Screening, observing: bool) -> tuple[bool, str]:
         """Return whether a silo is suspended, and why it is in doubt."""
         dossier = self.state.dossier(name)
         if not self.terms.confidence:
             return False, ""
-        if observing:
-            return standing.foresee(dossier, self.terms)
-        return dossier.stage is Stage.SUSPENDED, dossier.verdict
+        if dossier.suspension:
+            return True, dossier.verdict
+        if dossier.grounds:
+            # When observing, no audit will come to settle it, so one strike stands for the verdict.
+            fate = "would be" if observing else "is"
+            return observing, f"its update {fate} withheld, as {dossier.grounds}"
+        if observing and (suspicions := screening.suspicions(name)):
+            return False, f"it would be audited, as {suspicions}"
+        return False, dossier.verdict
 
     def _contributions(self, silos: Sequence[Silo]) -> dict[str, float]:
         usual_cost = median(silo.agreed_cost for silo in silos)
@@ -199,80 +211,13 @@ class Verified(Mechanism):
             for silo in silos
         }
 
-    def _judge_audits(
-        self, evidence: Evidence, sketches: Mapping[str, Vector], findings: Findings
-    ) -> None:
-        for name, exam in examine(evidence, sketches, self.state, delta=self.terms.delta).items():
-            dossier = self.state.dossiers[name]
-            failed = [(check, text) for check in CHECKS if (text := check.accuse(exam))]
-            findings[name] |= exam.figures() | {f"failed.{check.name}": 1 for check, _ in failed}
-            if failed:
-                check, accusation = failed[0]
-                dossier.needs_controls = check.controlled and evidence.round > 1
-                standing.fail_audit(dossier, accusation, evidence.round)
-                continue
-            if dossier.baseline is None:
-                dossier.baseline = Baseline(norm=exam.norm, sketch=sketches[name])
-            elif exam.likeness and dossier.baseline.scatter is None:
-                dossier.baseline.scatter = exam.likeness.scatter
-                dossier.baseline.cosine = exam.likeness.cosine
-            standing.pass_audit(dossier, closeness=exam.closeness, round_number=evidence.round)
-            if exam.likeness is None and dossier.stage is Stage.TRUSTED:
-                dossier.passes = 0  # nothing has been compared with this baseline yet
-
-    def _scales(self, evidence: Evidence) -> dict[str, float]:
-        """Withhold the updates of silos in doubt, and cut overlong ones, in the same round."""
-        if not self.terms.confidence:
-            return dict.fromkeys(evidence.live, 1.0)
-        norms = {
-            name: update.norm
-            for name, update in evidence.live.items()
-            if self.state.dossier(name).stage is Stage.TRUSTED and update.norm > evidence.rounding
-        }
-        sizes = {name: evidence.silos[name].weight or 1.0 for name in norms}
-        lengths = Lengths(norms, sizes, self.terms.delta)
-        scales = dict.fromkeys(evidence.live, 0.0)
-        for name, norm in norms.items():
-            scales[name] = min(1.0, LONGEST_UPDATE * lengths.long(sizes[name]) / norm)
-        return scales
-
-    def _watch_live_updates(
-        self,
-        evidence: Evidence,
-        sketches: Mapping[str, Vector],
-        scales: Mapping[str, float],
-        findings: Findings,
+    def _read(
+        self, evidence: Evidence, sketches: Mapping[str, Vector], scales: Mapping[str, float]
     ) -> dict[str, Reading]:
         valued = {
             name: update.vector if scales[name] == 1 else scales[name] * update.vector
             for name, update in evidence.live.items()
-            if scales[name] and self.terms.contribution
+            if update.norm > evidence.rounding
         }
         benefits = standard_benefits(evidence.current, valued)
-        readings = read(evidence, sketches, benefits, self.state, delta=self.terms.delta)
-        for name in sorted(readings.keys() | (evidence.malformed.keys() & evidence.bought.keys())):
-            dossier, reading = self.state.dossier(name), readings.get(name)
-            note_work(dossier, reading if scales.get(name) else None)
-            raised = [s.name for s in SIGNALS if s.raised(reading)] if reading else ["stale"]
-            findings[name] |= reading.figures() if reading else {}
-            if self.terms.prescreening and dossier.stage is Stage.TRUSTED:
-                findings[name] |= {f"raised.{signal}": 1 for signal in raised}
-                standing.note_alarms(dossier, raised)
-                standing.note_staleness(
-                    dossier, stale="stale" in raised, round_number=evidence.round
-                )
-        for name in sorted(evidence.malformed.keys() - evidence.bought.keys()):
-            accusation = f"its reply was unusable ({evidence.malformed[name]})"
-            standing.fail_audit(self.state.dossier(name), accusation, evidence.round)
-        return readings
-
-    def _take_attendance(self, evidence: Evidence) -> None:
-        heard = evidence.live.keys() | evidence.audits.keys() | evidence.malformed.keys()
-        for name in sorted(heard | evidence.absent | evidence.declined):
-            dossier = self.state.dossier(name)
-            dossier.missed = dossier.missed * (1 - MEMORY) + (name not in heard)
-            # Declining a price is no offence. It is the bill that keeps it from paying off.
-            if name not in evidence.declined:
-                standing.note_attendance(
-                    dossier, present=name in heard, round_number=evidence.round
-                )
+        return read(evidence, sketches, benefits, self.state, far_below=self.terms.far_margin)

@@ -12,6 +12,7 @@ from fmfl_flower.mechanism.evidence import Vector
 
 # A prime, so that no layer's width folds onto itself. Cosines come out within about ±0.03.
 LENGTH = 1021
+COSINE_ERROR = LENGTH**-0.5
 PRINT_LENGTH = 16
 
 
@@ -48,11 +49,6 @@ def fingerprint(sketched: Vector) -> Vector:
 def cosine(first: Vector, second: Vector) -> float:
     lengths = float(np.linalg.norm(first)) * float(np.linalg.norm(second))
     return min(1.0, float(first.astype(np.float64) @ second) / lengths) if lengths else 0.0
-
-
-def related(first: Vector, second: Vector) -> bool:
-    """Whether two sketches are more alike than one pair of random ones in a thousand."""
-    return cosine(first, second) > min(0.5, 3.1 / first.size**0.5)
 
 
 def basis(vectors: list[Vector]) -> Vector:

@@ -6,6 +6,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 
 from fmfl_flower.mechanism.settlement import Tariff
 from fmfl_flower.mechanism.terms import Terms, decimals_of, to_major, to_minor
+from fmfl_flower.mechanism.verified.own_signal import Signal
 
 BY_VALUE = frozenset({"list_price", "operator_cost", "decimals"})
 PER_ROUND = frozenset({"p_min", "p_max", "share_cap", "xi"})
@@ -52,17 +53,59 @@ class VerifiedTerms(Terms):
     gamma_continuity: float = Field(
         default=1.0, ge=0, le=10, description="γ₃: weight of continuity."
     )
-    delta: float = Field(
-        default=1.96, ge=0, description="δ: standard errors of doubt that a silo is allowed."
+    level: float = Field(
+        default=0.001,
+        gt=0,
+        le=0.1,
+        description="The chance that an honest silo is ever suspended in a run.",
     )
+    delta: float = Field(
+        default=1.96,
+        ge=0,
+        le=5,
+        description="δ: the standard errors of noise that a silo is allowed in one audit. A "
+        "larger δ widens the tolerance, and makes each strike count for more.",
+    )
+    own_margin: float = Field(
+        default=0.7,
+        gt=0,
+        lt=1,
+        description="A silo's work is plainly worse than it was when under this share of it.",
+    )
+    peer_margin: float = Field(
+        default=0.5,
+        gt=0,
+        lt=1,
+        description="A silo's work is plainly worse than its peers' when under this share of it.",
+    )
+    controls: int = Field(
+        default=3, ge=2, description="The silos that are audited with a suspect, for comparison."
+    )
+    clip: float = Field(
+        default=3.0,
+        ge=1,
+        description="An update is cut to this many times the norm of a long but ordinary one.",
+    )
+    signals: tuple[Signal, ...] = Field(default=(), description="Signals of your own.")
     decay: float = Field(default=0.2, ge=0, description="λ: how fast absence lowers standing.")
     threshold: float = Field(
-        default=0.2, gt=0, lt=0.5, description="A silo whose confidence is below this is audited."
+        default=0.2,
+        gt=0,
+        lt=0.5,
+        description="A suspect whose confidence is below this is audited in every round.",
     )
-    prescreening: bool = Field(default=True, description="Watch live updates for warning signs.")
+    prescreening: bool = Field(
+        default=True,
+        description="Watch live updates for warning signs; else every silo is audited in turn.",
+    )
     confidence: bool = Field(default=True, description="Audit, suspend and bound updates.")
     contribution: bool = Field(default=True, description="Value each silo; else all count alike.")
     pricing: bool = Field(default=True, description="Charge for the model; else it is free.")
+
+    @property
+    def far_margin(self) -> float:
+        """The margin for figures in which honest silos differ widely."""
+        return self.peer_margin**2
 
     @property
     def per_round(self) -> bool:
