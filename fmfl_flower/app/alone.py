@@ -35,6 +35,7 @@ def train_alone(
             seed=seed + stage,
             effort=rounds / stages,
             rate_scale=1 - stage / stages,
+            balance=settings.balance or 0.0,
             whitening=whitening,
         )
         [trained] = worker.train([job])

@@ -87,6 +87,7 @@ def train(message: Message, *, site: Site, worker: Worker, forecasts: bool = Tru
         seed=seed_from(plan.seed, site.name, config[ROUND]),
         effort=config.get("fmfl-effort", 1.0),
         rate_scale=config[RATE_SCALE],
+        balance=plan.train.balance or 0.0,
         flip_labels=config.get("fmfl-flip-labels", False),
         proximal=plan.proximal,
         correction=unpack(records[CORRECTION]) if CORRECTION in records else None,

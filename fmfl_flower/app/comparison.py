@@ -66,7 +66,7 @@ class Comparison:
             return
         logits = self._test.logits(adapter)
         self._found |= {
-            "headline": metrics.headline(labels),
+            "headline": "f1_macro" if metrics.is_unbalanced(labels) else "accuracy",
             "recall": metrics.recall_by_class(logits, labels, classes),
             "confusion": metrics.confusion(logits, labels, classes),
         }

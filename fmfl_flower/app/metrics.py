@@ -72,7 +72,6 @@ def confusion(logits: Logits, labels: Labels, classes: Sequence[str]) -> tuple[C
     )
 
 
-def headline(labels: Labels) -> str:
-    """Return the name of the score that is fair to lead with."""
+def is_unbalanced(labels: Labels) -> bool:
     counts = np.unique(labels, return_counts=True)[1]
-    return "f1_macro" if counts.max() >= UNBALANCED * counts.min() else "accuracy"
+    return bool(counts.max() >= UNBALANCED * counts.min())

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from fmfl_flower.app.metrics import Labels, is_unbalanced
 from fmfl_flower.settings import Settings
 from fmfl_flower.training.task import TaskSpec
 
@@ -11,10 +12,11 @@ Model = TypeVar("Model", bound=BaseModel)
 
 PAPER_STEPS = 10
 PATIENCE = 12
+BALANCE = 0.5
 # Lower than a trainer's own defaults, as the server's momentum about triples each round's step.
 ADAMW_RATES = {
     "image-classification": 1e-3,
-    "text-classification": 5e-4,
+    "text-classification": 3e-4,
     "instruction-tuning": 5e-4,
 }
 # Noise limits the head's rate, so it grows with the batch, until curvature limits it instead.
@@ -52,6 +54,13 @@ def with_recipe(settings: Settings, task: TaskSpec) -> Settings:
         backtrack=accelerated,
         keep="best" if tuned else "last",
     )
+
+
+def with_balance(settings: Settings, labels: Labels | None) -> Settings:
+    """A silo with few rows of a rare class would otherwise teach the model never to name it."""
+    wanted = settings.recipe == "tuned" and labels is not None and is_unbalanced(labels)
+    train = _filled(settings.train, balance=BALANCE if wanted else 0.0)
+    return settings.model_copy(update={"train": train})
 
 
 def rate_scale(settings: Settings, round_number: int) -> float:

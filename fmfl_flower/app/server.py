@@ -17,7 +17,7 @@ from fmfl_flower.app.aggregator import Aggregator, Names
 from fmfl_flower.app.comparison import Comparison
 from fmfl_flower.app.folder import SETTINGS
 from fmfl_flower.app.progress import Progress
-from fmfl_flower.app.recipe import with_recipe
+from fmfl_flower.app.recipe import with_balance, with_recipe
 from fmfl_flower.app.resuming import require_same_inputs
 from fmfl_flower.app.scoring import Scorer, examples_a_round, rounds_between_tests
 from fmfl_flower.app.stash import Stash
@@ -97,7 +97,8 @@ class Server:
 
     def __post_init__(self) -> None:
         data, trainer = self.data, self.trainer
-        self.settings = settings = _resolved(with_recipe(self.settings, data.task), trainer)
+        settings = _resolved(with_recipe(self.settings, data.task), trainer)
+        self.settings = settings = with_balance(settings, data.validation.labels)
         self._plan = plan_for(settings, data.task)
         self._validation = Scorer(data.validation, trainer)
         self._test = self._validation if data.test is None else Scorer(data.test, trainer)

@@ -34,6 +34,8 @@ class Job:
     effort: float = 1.0
     """Scales the number of steps."""
     rate_scale: float = 1.0
+    balance: float = 0.0
+    """A row of a class with n rows is drawn with a chance in proportion to 1 / n^balance."""
     flip_labels: bool = False
     """Train on the next class, or the next token of the vocabulary, in place of the right one."""
     proximal: float = 0.0
@@ -86,7 +88,7 @@ def count_steps(job: Job, settings: TrainSettings) -> int:
 
 
 def draw_batches(job: Job, settings: TrainSettings) -> Iterator[Indices]:
-    """Yield the rows of each step, drawn without replacement within a pass over the shard.
+    """Yield the rows of each step, drawn without replacement within a pass, unless balanced.
 
     The rows of a pass are grouped by length, which about halves the padding of text.
     """
@@ -94,9 +96,13 @@ def draw_batches(job: Job, settings: TrainSettings) -> Iterator[Indices]:
     rows = len(job.shard)
     size = min(rows, settings.batch_size)
     remaining = count_steps(job, settings)
+    chances = None
+    if job.balance and (labels := job.shard.labels) is not None:
+        chances = np.bincount(labels)[labels] ** -float(job.balance)
+        chances /= chances.sum()
     while remaining:
         steps = min(remaining, rows // size)
-        drawn = rng.choice(rows, steps * size, replace=False)
+        drawn = rng.choice(rows, steps * size, replace=chances is not None, p=chances)
         by_length = drawn[np.argsort(job.shard.lengths[drawn], kind="stable")]
         yield from rng.permutation(by_length.reshape(steps, size))
         remaining -= steps

@@ -67,6 +67,14 @@ class TrainSettings(Frozen):
         "whitened features. By default it grows with the batch size. Under the papers' recipe "
         "and SCAFFOLD that layer trains as LoRA does.",
     )
+    balance: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="How far a silo evens out its classes when it draws a batch, from not at all "
+        "(0) to fully (1). By default 0.5 if the validation data is unbalanced, except under the "
+        "papers' recipe.",
+    )
     weight_decay: float = Field(default=0.0, ge=0, le=1, description="Decoupled weight decay.")
     steps: int | None = Field(
         default=None,

@@ -9,9 +9,10 @@ from safetensors.torch import load_file
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.training import shard as shards
-from fmfl_flower.training.jobs import Job
+from fmfl_flower.training.jobs import Job, draw_batches
 from fmfl_flower.training.rows import Rows
 from fmfl_flower.training.settings import ModelSettings, TrainSettings
+from fmfl_flower.training.shard import Shard
 from fmfl_flower.training.task import TaskSpec
 from fmfl_flower.training.trainer import Trainer
 
@@ -210,3 +211,11 @@ def test_pickled_weights_and_remote_code_are_refused(full_batch, tmp_path):
     with pytest.raises(FmflError, match="custom code"):
         Trainer(*settings)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("balance", "share"), [(0, 0.01), (0.5, 0.091), (1, 0.5)])
+def test_a_rare_class_is_drawn_as_often_as_the_balance_says(balance, share):
+    labels = (np.arange(1000) < 10).astype(np.int64)
+    job = Job(np.zeros(1), Shard(labels, np.ones(1000, np.int64), labels), seed=0, balance=balance)
+    drawn = np.concatenate(list(draw_batches(job, TrainSettings(steps=1000))))
+    assert labels[drawn].mean() == pytest.approx(share, rel=0.1)
