@@ -2,7 +2,7 @@
 
     python -m benchmarks.valuation ranking fairness cheats --data features/*.npz
 
-The features come from `benchmarks.screening.features`. Seeds 0 to 5, 21 and 22 were used in tuning.
+The features come from `benchmarks.screening.features`. Seeds below 40 were used in tuning.
 """
 
 import argparse
@@ -20,7 +20,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--data", nargs="+", required=True)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[31, 32, 33])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[41, 42, 43])
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--cache", type=Path, default=Path("runs/shapley"), help="for the truth")
     arguments = parser.parse_args()

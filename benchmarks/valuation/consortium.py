@@ -1,6 +1,7 @@
 """Consortia whose members' data are worth very different amounts, for known reasons."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -59,13 +60,13 @@ def draw(data, sizes, rng, *, dirichlet=None, sole_holder=None):
     return Consortium(tuple(members), roles, everything[validation], everything[test], classes)
 
 
-def unequal(data, seed, *, varied=True):
+def unequal(data, seed):
     """Eight members of 40 to 2,000 rows, two of them with wrong labels.
 
-    Where `varied`, one more mostly holds copies of a larger member's rows, one is the sole holder
-    of a class, and one has off-topic rows. Odd seeds skew each member's classes.
+    One more mostly holds copies of a larger member's rows, one is the sole holder of a class, and
+    one has off-topic rows. Who is which differs by seed and data set. Odd seeds skew the classes.
     """
-    rng = np.random.default_rng([seed, varied])
+    rng = np.random.default_rng([seed, *Path(data).stem.encode()])
     sizes = np.geomspace(FEWEST_ROWS, MOST_ROWS, MEMBERS).round().astype(int)
     copier = rng.integers(MEMBERS - 1)
     copied = rng.integers(copier + 1, MEMBERS)
@@ -73,16 +74,15 @@ def unequal(data, seed, *, varied=True):
         :4
     ]
     dirichlet = 1.0 if seed % 2 else None
-    drawn = draw(data, sizes, rng, dirichlet=dirichlet, sole_holder=holder if varied else None)
+    drawn = draw(data, sizes, rng, dirichlet=dirichlet, sole_holder=holder)
     members, roles = list(drawn.members), list(drawn.roles)
     for member, share in zip(mislabelled, WRONG_LABELS, strict=True):
         members[member] = _mislabelled(members[member], share, drawn.classes, rng)
         roles[member] = "wrong labels"
-    if varied:
-        members[copier] = copying(members[copier], members[copied], COPIED)
-        members[stray] = _off_topic(members[stray], rng)
-        roles[copier], roles[copied] = "copier", "copied"
-        roles[holder], roles[stray] = "own class", "off-topic"
+    members[copier] = copying(members[copier], members[copied], COPIED)
+    members[stray] = _off_topic(members[stray], rng)
+    roles[copier], roles[copied] = "copier", "copied"
+    roles[holder], roles[stray] = "own class", "off-topic"
     return replace(drawn, members=tuple(members), roles=tuple(roles))
 
 

@@ -44,7 +44,9 @@ def ranking(data, recipe, seed, cache):
         "a validation loss alone": Federated(consortium, recipe, seed=seed, basis="loss"),
         "no validation": Federated(consortium, recipe, seed=seed, basis="size"),
     }
-    figures = {name: spearmanr(-run.run().bills, truth).statistic for name, run in runs.items()}
+    bills = {name: run.run().bills for name, run in runs.items()}
+    # A model that made no progress is free for all, which leaves nothing to rank.
+    figures = {name: spearmanr(-b, truth).statistic for name, b in bills.items() if b.any()}
     for name, cohort in (("counting rows", consortium), ("counting padded rows", padded)):
         figures[name] = spearmanr([len(rows) for rows in cohort.members], truth).statistic
     honest, roles = runs["true sizes"].bills, consortium.roles

@@ -21,6 +21,9 @@ SCORE_GROWTH, DATA_GROWTH = 1.15, 2.0
 LUCK = 0.5
 # What a gap from the median score counts for: within luck, and beyond it below and above.
 WEIGHT_OF_LUCK, WEIGHT_BELOW, WEIGHT_ABOVE = 0.2, 1.0, 0.5
+# A few steps show how good a member's rows are better than how many it has. So its stated size
+# counts a little, up to this multiple of the measured one.
+SIZE_EXPONENT, CREDIBLE_SIZE = 1 / 8, 5.0
 LARGE = 2.0  # times the average member's data; from here on, worth grows in step with data
 LEAST_NOISE = 0.01  # pooled lessons are taken to be this much better than the best alone
 TINY = 1e-12
@@ -94,11 +97,12 @@ class Syllabus:
         """
         first, whole = (self._marks(lessons, counted) for lessons in (firsts, wholes))
         scores = np.minimum(whole.scores, SCORE_GROWTH * first.scores)
-        gaps = np.log(_beside_median(scores, counted))
-        levelled = _relative(np.exp(tempered(gaps)), counted)
         # Other members' sizes count up to the median, so that inflating one harms nobody.
         others = np.minimum(sizes[counted], np.median(sizes[counted]))
         stated = sizes / (sizes + others.sum() - others.max())
+        credible = np.where(counted, np.minimum(stated, CREDIBLE_SIZE * whole.data), stated)
+        gaps = np.log(_beside_median(scores * credible**SIZE_EXPONENT, counted))
+        levelled = _relative(np.exp(tempered(gaps)), counted)
         data = np.minimum(np.minimum(whole.data, DATA_GROWTH * first.data), stated)
         values = _relative(levelled + np.maximum(0, counted.sum() * data - LARGE), counted)
 
