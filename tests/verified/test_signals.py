@@ -95,6 +95,17 @@ def test_a_signal_of_ones_own_suspends_and_is_in_the_signed_terms(tmp_path):
     assert terms["level"] == 0.001 and verify(tmp_path).prices_recomputed
 
 
+def test_a_signal_that_falls_silent_withholds_no_further_update():
+    calls = iter(range(1000))
+
+    def at_first(update, validation):
+        return BLANK.statistic(update, validation) if next(calls) < 10 else None
+
+    once = Verified(signals=[BLANK.model_copy(update={"statistic": at_first})])
+    lines = Backdoored(Scenario(rounds=2)).run(once).lines(0)
+    assert [line.reply for line in lines] == [Reply.MEASURED, Reply.AGGREGATED]
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [({"name": "noise"}, "already a signal"), ({"statistic": None}, "statistic=")],

@@ -104,7 +104,8 @@ def read(
 
     def beside_peers(name: str) -> tuple[float, float] | None:
         firsts = {n: a.score for n in moving if (b := dossiers[n].baseline) and (a := b.alignment)}
-        sound = [n for n in firsts if n != name and firsts[n] >= typical(firsts.values())]
+        usual = typical(firsts.values())
+        sound = [n for n in firsts if n != name and firsts[n] >= usual]
         scores = [s for n in sound[:PEERS_MEASURED] if (s := score(n)) is not None]
         return None if not scores or (own := score(name)) is None else (own, typical(scores))
 

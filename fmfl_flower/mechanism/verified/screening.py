@@ -76,7 +76,7 @@ class Screening:
                 self._decide(name, dossier)
 
     def suspicions(self, name: str) -> str:
-        return " and ".join(filter(None, self._suspicions[name].values()))
+        return " and ".join(self._suspicions[name].values())
 
     @cached_property
     def _firsts(self) -> FirstAnswers:
@@ -178,9 +178,11 @@ class Screening:
 
     def _try_own_signals(self) -> None:
         for signal in self._terms.signals:
-            for name, grounds in signal.trials(self._evidence, z=self._test.z).items():
-                if not self._dossiers[name].excused:
-                    self._bet(name, signal.name, grounds)
+            trials = signal.trials(self._evidence, z=self._test.z)
+            for name in self._evidence.live:
+                self._dossiers[name].case(signal.name).grounds = ""
+                if name in trials and not self._dossiers[name].excused:
+                    self._bet(name, signal.name, trials[name])
 
     def _bet(self, name: str, signal: str, grounds: str) -> None:
         """Hold a trial, which is a strike if there are grounds."""
@@ -226,5 +228,5 @@ def _finding(signal: AuditedSignal, exam: Exam) -> Finding:
     if finding is None or math.isnan(finding.excess):
         return Finding(0.0, "")
     # A client's state explains any change, but no exact copy.
-    explained = finding.controlled and finding.excess < math.inf and not exam.controls.stateless
-    return Finding(0.0, "") if explained else finding
+    changed = finding.controlled and finding.excess < math.inf and not exam.is_first
+    return Finding(0.0, "") if changed and not exam.controls.stateless else finding
