@@ -63,6 +63,15 @@ def test_a_loss_alone_withholds_a_harmful_update_and_suspends_nobody():
     assert {(line.reply, line.status) for line in lines} == {(Reply.MEASURED, Status.ACTIVE)}
 
 
+def test_without_validation_a_silo_that_may_be_lazy_or_balanced_stays_and_pays_more():
+    honest, lazy = (
+        Bed(Scenario(mix=mix, rounds=8, validation=False, dirichlet=0.1, seed=0)).run()
+        for mix in ({}, {"lazy": 1})
+    )
+    assert lazy.lines(0)[-1].status is Status.ACTIVE and "counts at 50%" in lazy.lines(0)[-1].reason
+    assert lazy.net_bill(0) > honest.net_bill(0) + 100
+
+
 @pytest.mark.parametrize("validation", [True, False])
 def test_with_exactly_half_boosting_the_honest_half_stays(validation):
     bed = Bed(Scenario(mix={"boost": 5}, rounds=15, validation=validation)).run()

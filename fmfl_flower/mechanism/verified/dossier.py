@@ -76,6 +76,7 @@ class Case(State):
     suspected: bool = False  # by its latest live update
     grounds: str = ""  # if its latest audit bore out a suspicion that still stands
     cleared: bool = False  # for good: it is not unlike its peers
+    credited: float = 1.0  # the share of its work that counts toward its bill
     open: bool = False  # its latest audit came near a strike, or was one
     needs_controls: bool = False
     wait: int = 2  # live rounds from one audit to the next
@@ -128,6 +129,10 @@ class Dossier(State):
             case.open or (case.suspected and (signal in (HOARDING, RESCALING) or not case.trials))
             for signal, case in self.cases.items()
         )
+
+    @property
+    def credited(self) -> float:
+        return min((case.credited for case in self.cases.values()), default=1.0)
 
     @property
     def grounds(self) -> str:

@@ -132,7 +132,9 @@ class Verified(Mechanism):
             state.credits.update(
                 evidence,
                 scales=scales,
-                novelty={name: novelty(reading) for name, reading in readings.items()},
+                novelty={
+                    name: novelty(r) * self._credited(name, r) for name, r in readings.items()
+                },
                 suspended={name for name, (suspended, _) in verdicts.items() if suspended},
                 chance=rng.random(),
             )
@@ -147,6 +149,11 @@ class Verified(Mechanism):
             dossier, scale = state.dossier(name), scales.get(name, 1.0)
             suspended, verdict = verdicts[name]
             reasons = [verdict]
+            if self.tariff and name in readings and self._credited(name, readings[name]) < 1:
+                reasons.append(
+                    f"its work counts at {dossier.credited:.0%}, as its updates have had "
+                    f"{readings[name].norm:.0%} of the typical norm, and were as short at first"
+                )
             if 0 < scale < 1:
                 reasons.append(
                     f"its update was far longer than the others', and cut to {scale:.0%}"
@@ -184,6 +191,11 @@ class Verified(Mechanism):
 
     def carry_over(self, earlier: str, name: str) -> None:
         self.state.credits.carry_over(earlier, name)
+
+    def _credited(self, name: str, reading: Reading) -> float:
+        """One that may be lazy, or only balanced, counts for less while its updates are short."""
+        short = self.terms.confidence and reading.norm < self.terms.own_margin
+        return self.state.dossier(name).credited if short else 1.0
 
     def _verdict(self, name: str, screening: Screening, observing: bool) -> tuple[bool, str]:
         """Return whether a silo is suspended, and why it is in doubt."""

@@ -133,7 +133,8 @@ class Screening:
         if case.cleared or first is None:
             return False
         exam = self._exam(name, Update(vector=first.sketch, norm=first.norm), first.sketch)
-        stands_out = _finding(signal, exam).excess >= CLEAR
+        finding = _finding(signal, exam)
+        stands_out, case.credited = finding.excess >= CLEAR, finding.credited
         case.cleared = self._firsts.most and not stands_out
         return stands_out
 

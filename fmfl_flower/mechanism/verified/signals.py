@@ -27,13 +27,15 @@ class Finding:
     """How far an answer lies from the honest ones, in tolerances: from 1 on it is a strike.
 
     A `controlled` finding is a change, which counts only if the controls have not changed too.
-    One that is not `certain` keeps an update out of the model, but is no evidence.
+    One that is not `certain` keeps an update out of the model, but is no evidence. What could
+    well be honest is left to the bill, for which only the `credited` share of the work counts.
     """
 
     excess: float
     text: str
     controlled: bool = False
     certain: bool = True
+    credited: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -196,14 +198,14 @@ def _does_little(exam: Exam) -> Finding | None:
     if not exam.firsts.all or _pulls_its_weight(exam):
         return None
     norm = max(exam.update.norm, exam.baseline.norm, TINY)
+    finding = _against_peers(exam, norm, side=0, margin=exam.terms.peer_margin)
     # Skewed silos pull apart, so a balanced one may be as short as their mean, and teach as much.
     if (usual := exam.firsts.gain) and (first := exam.baseline.alignment):
-        balanced = first.gain >= exam.terms.peer_margin * usual
-    else:
-        balanced = norm >= exam.terms.own_margin * exam.firsts.common_norm
-    if balanced:
-        return None
-    return _against_peers(exam, norm, side=0, margin=exam.terms.peer_margin)
+        return None if first.gain >= exam.terms.peer_margin * usual else finding
+    if norm < exam.terms.own_margin * exam.firsts.common_norm:
+        return finding
+    doubtful = finding is not None and finding.excess >= 1
+    return Finding(0.0, "", credited=exam.terms.peer_margin) if doubtful else None
 
 
 def _is_long(live: Reading, terms: VerifiedTerms) -> str:
