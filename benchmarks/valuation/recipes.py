@@ -63,7 +63,7 @@ class Accelerated(FedAvg):
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(self, server_round, replies):
-        contents = [reply.content for reply in replies]
+        contents = [reply.content for reply in replies if reply.has_content()]
         sizes = [content["metrics"]["num-examples"] for content in contents]
         models = [content["arrays"]["0"].numpy() for content in contents]
         mean = np.average(models, axis=0, weights=[size / self._steps(size) for size in sizes])

@@ -162,7 +162,7 @@ class ShareExplanation:
             )
         yield {
             "labels": "More rows with correct labels raise a share, most of all in classes that "
-            "other members lack. Copies of rows add nothing.",
+            "other members lack. Copies of rows teach nothing new.",
             "loss": "More rows raise a share, and so do rows that are closer to the task on which "
             "the model is validated.",
             "size": "More rows raise a share: four times as many count twice as much.",
