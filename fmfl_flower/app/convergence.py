@@ -48,6 +48,16 @@ def remarks(losses: Sequence[float], *, halvings: int) -> list[str]:
     return [*_ending(losses), halved]
 
 
+def choice(losses: Sequence[float], *, kept: int) -> list[str]:
+    """Explain why the run kept a model that is not its last."""
+    if len(losses) <= kept + 1 or kept < 1:
+        return []
+    return [
+        f"The models after round {kept} did worse on the validation data, so that round's was "
+        "kept. If that came early in the run, the members have too few rows for so many rounds."
+    ]
+
+
 def _ending(losses: Sequence[float]) -> list[str]:
     if len(losses) < 2:
         return []

@@ -140,7 +140,7 @@ def _balance(summary: Summary) -> Iterator[str]:
         else:
             yield f"{bills}, which is exactly the operator's cost."
         if summary.refunds:
-            yield f"The {amount(summary.refunds)} taken in beyond that cost went back, by share."
+            yield f"That is after refunds of {amount(summary.refunds)}, which went by share."
         if any(silo.paid < 0 for silo in summary.silos):
             yield "A negative bill is paid to the member."
 

@@ -213,18 +213,16 @@ class Server:
             comparison.add_earlier(self._earlier)
         if wanted.alone:
             self.on_note("Each silo now trains a model alone, to show what it gained.")
-            # A real silo that has stopped answering would hold the run up until the timeout.
-            silos = {
-                node: name
-                for node, name in self.names(self.grid).items()
-                if (account := federation.accounts.get(name))
-                and (self.silo_memory or not account.silent)
-            }
+            # A real silo that declined the run, or has left it, is not asked for more work.
+            asked = federation.accounts if self.silo_memory else federation.entitled()
+            silos = {node: name for node, name in self.names(self.grid).items() if name in asked}
             comparison.add_alone(self.grid, silos, federation, timeout=self.timeout)
         if wanted.pooled and self.data.pooled is not None:
             self.on_note("One model now trains on all the silos' data.")
             comparison.add_pooled(self.data.pooled, federation)
         notes = [*convergence.remarks(federation.losses, halvings=halvings), *self._notes]
+        if self.settings.keep == "best":
+            notes += convergence.choice(federation.losses, kept=federation.final_round)
         return comparison.outcome(round_number=federation.final_round, notes=notes)
 
 

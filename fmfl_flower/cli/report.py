@@ -72,7 +72,7 @@ def statement(
         STATEMENT_FILE.require_replaceable(file)  # so that a refusal comes before any is written
     for file, each in files.items():
         STATEMENT_FILE.write(file, each.csv())
-    typer.echo(printable(f"Wrote {counted(len(statements), 'statement')} to {csv}."))
+    typer.echo(printable(f"Wrote {counted(len(statements), 'statement')} to {csv}"))
 
 
 def _show(statement: "Statement") -> None:

@@ -10,8 +10,9 @@ NOT_SETTLED = (
     "refund will be taken off them when it ends."
 )
 PROGRESS = (
-    "Progress is the part of the starting validation loss that a model has removed. Without "
-    "validation data, it is taken to be n/(n + 1) after n rounds."
+    "Progress is how much of the untuned model's error (its loss on the operator's validation "
+    "data) a model has removed. It is not the same as accuracy. A run without validation data "
+    "counts its rounds instead."
 )
 
 

@@ -61,7 +61,7 @@ def measures(outcome: Outcome) -> list[str]:
 
 def table_caption(history: History) -> Iterator[str]:
     """Explain the columns of the table of members."""
-    yield "Rows are as enrolled, or else as the member stated them."
+    yield "Rows are those trained on, as enrolled or else as the member stated them."
     if history.outcome and history.gains:
         lower = history.outcome.headline == "loss"
         yield (

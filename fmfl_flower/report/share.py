@@ -44,9 +44,10 @@ class ShareExplanation:
         if not share:
             return "zero"
         equal = 1 / self._members
-        if _is_ordinary(share / equal) or abs(share - equal) <= 2 * error:
+        if _is_ordinary(share / equal):
             return "about average"
-        return "high" if share > equal else "low"
+        level = "high" if share > equal else "low"
+        return level if abs(share - equal) > 2 * error else f"{level}, though within its margin"
 
     def reasons(self) -> Iterator[str]:
         bill, credit = self._bill, self._credit
@@ -92,7 +93,7 @@ class ShareExplanation:
             held = f"You hold {percent(rows)} of the rows"
             size = rows * self._members
             if not (ordinary or _is_ordinary(size)) and (size > 1) == (credit.worth > 1):
-                held += f", which is {'more' if size > 1 else 'less'} than the average share"
+                held += f", which is {'more' if size > 1 else 'less'} than the average member"
             if self._rows_teach_little:
                 held += (
                     ", but by a rough measure they taught only as much as "

@@ -13,6 +13,7 @@ from fmfl_flower.app.server import Server, ServerData
 from fmfl_flower.errors import FmflError
 from fmfl_flower.ledger.records import Round
 from fmfl_flower.ledger.summary import Summary
+from fmfl_flower.simulation import trained_rows
 from fmfl_flower.simulation.cohort import Cohort
 from fmfl_flower.simulation.silos import QUERY
 
@@ -36,13 +37,15 @@ def direct(
     names = {node: cohort.members[answers[node]["partition-id"]].name for node in answers}
     known = cohort.settings.mechanism.kind.knows
     held = np.concatenate([member.rows for member in cohort.members])
+    keys = cohort.corpus.train.fingerprints.loose[held]
+    learnt = trained_rows.to_json(keys, cohort.settings.start_from)
     data = ServerData(
         task=cohort.corpus.task,
         validation=cohort.split.validation.rows,
         test=cohort.split.test.rows,
         digests=cohort.digests,
         notes=cohort.split.notes,
-        files={SPLIT: cohort.split.to_json()},
+        files={SPLIT: cohort.split.to_json(), trained_rows.TRAINED_ROWS: learnt},
         pooled=cohort.corpus.train.select(np.sort(held)),
     )
     return Server(

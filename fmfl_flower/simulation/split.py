@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fmfl_flower.app.scoring import examples_a_round, validation_size
 from fmfl_flower.errors import FmflError
 from fmfl_flower.settings import Settings
+from fmfl_flower.simulation import trained_rows
 from fmfl_flower.simulation.partition import FEWEST_ROWS, Indices, stratified_order
 from fmfl_flower.training.inventory import counted, listed
 
@@ -72,7 +73,10 @@ def split_off(
     settings: Settings, corpus: "Corpus", *, silos: int, rng: np.random.Generator
 ) -> Split:
     train, notes = corpus.train, list[str]()
-    spare, distinct = _spare_rows(corpus, rng)
+    learnt = trained_rows.trained_before(settings.start_from)
+    if learnt is None and not (corpus.test and settings.validation.path):
+        notes.append(trained_rows.UNKNOWN)
+    spare, distinct = _spare_rows(corpus, rng, learnt=() if learnt is None else learnt)
     test_size = min(settings.validation.test_size, max(1, int(TEST_SHARE * distinct)))
     examples = examples_a_round(settings, silos=silos, rows=len(train))
     size = validation_size(settings, corpus.task, examples=examples)
@@ -159,11 +163,14 @@ def _own_validation(settings: Settings, corpus: "Corpus") -> "Rows | None":
     return load_corpus(settings.validation_data, task=corpus.task).train
 
 
-def _spare_rows(corpus: "Corpus", rng: np.random.Generator) -> tuple[Indices, int]:
+def _spare_rows(
+    corpus: "Corpus", rng: np.random.Generator, *, learnt: ArrayLike
+) -> tuple[Indices, int]:
     """Return the rows that the server may take, in order, and how many different rows there are.
 
     Every stretch of them has each silo's classes in proportion, and no row comes twice. A silo
-    keeps at least half of its rows of each class, and all its rows if it has only a few.
+    keeps at least half of its rows of each class, and all its rows if it has only a few. Rows
+    whose fingerprints are in `learnt` are never taken.
     """
     train = corpus.train
     owners = np.zeros(len(train), int)
@@ -171,17 +178,17 @@ def _spare_rows(corpus: "Corpus", rng: np.random.Generator) -> tuple[Indices, in
         owners[rows] = number
     cells = strata_of(train) * (owners.max() + 1) + owners
     _, firsts, groups = np.unique(train.fingerprints.loose, return_index=True, return_inverse=True)
-    originals = np.sort(firsts)
+    originals = np.sort(firsts[~np.isin(train.fingerprints.loose[firsts], learnt)])
     order = originals[stratified_order(cells[originals], rng)]
 
-    turn = np.empty(len(train), int)
+    turn = np.full(len(train), len(train))
     turn[order] = np.arange(len(order))
     by_cell = np.lexsort((turn[firsts[groups]], cells))
     _, starts, counts = np.unique(cells[by_cell], return_index=True, return_counts=True)
     later_half = np.arange(len(train)) >= np.repeat(starts + counts // 2, counts)
     in_tiny_silo = np.bincount(owners)[owners] <= FEWEST_ROWS
     kept = np.concatenate([groups[by_cell[later_half]], groups[in_tiny_silo]])
-    return order[~np.isin(groups[order], kept)], len(order)
+    return order[~np.isin(groups[order], kept)], len(firsts)
 
 
 def _unseen(
@@ -255,7 +262,7 @@ def _thin_classes(corpus: "Corpus", validation: Sample) -> list[str]:
     if not thin:
         return []
     return [
-        f"The validation sample has under {FEWEST_TO_JUDGE_BY} rows, too few to judge by, of "
-        f"{len(thin):,} of the {len(classes):,} classes: {listed(thin)}. Raise validation.size, or "
-        "bring more such rows in validation.path."
+        f"For {len(thin):,} of the {len(classes):,} classes, the validation sample has under "
+        f"{FEWEST_TO_JUDGE_BY} rows, which is too few to judge by: {listed(thin)}. The operator "
+        "can raise validation.size, or bring more such rows in validation.path."
     ]

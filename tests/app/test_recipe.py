@@ -149,12 +149,28 @@ def test_a_run_starts_from_an_earlier_model_and_gives_it_to_no_newcomer(
     job = [f"start_from={tmp_path / source}", "silos=6", "rounds=6", "cheaters.late=0.2"]
     rounds = []
     second = run(*job, "validation.test_every=1", on_round=rounds.append)
-    assert second.earlier["accuracy"] == rounds[0].metrics["accuracy"] == first.accuracy > 0.8
+    assert second.earlier["accuracy"] == rounds[0].metrics["accuracy"] > first.accuracy - 0.1 > 0.7
     free = [adapter for cargo, adapter in sent if cargo is Cargo.START]
     sold = [adapter for cargo, adapter in sent if cargo is Cargo.CURRENT]
     assert len(free) >= 6
     head = slice(-330, None)  # the classifier's weights and biases
     assert max(np.abs(a[head]).max() for a in free) < min(np.abs(a[head]).max() for a in sold) / 10
+
+
+def test_no_later_run_is_tested_on_rows_that_an_earlier_model_learnt(run, tmp_path):
+    def held_back(out):
+        split = json.loads((tmp_path / out / "split.json").read_text())
+        return {*split["test"]["rows"], *split["validation"]["rows"]}
+
+    def first_rows(count):
+        return replace(CORPUS, train=CORPUS.train.select(range(count)))
+
+    run("rounds=1", out="first", corpus=first_rows(400))
+    run("rounds=1", "seed=1", f"start_from={tmp_path / 'first/adapter'}", out="second")
+    run("rounds=1", "seed=2", f"start_from={tmp_path / 'second'}", out="third")
+    assert held_back("third") <= held_back("second") <= held_back("first") | {*range(400, 600)}
+    moved = shutil.copytree(tmp_path / "first/adapter", tmp_path / "moved")
+    assert "may have trained" in " ".join(run("rounds=1", f"start_from={moved}").notes)
 
 
 def test_an_earlier_head_follows_its_classes_by_name(run, tmp_path):

@@ -50,7 +50,7 @@ def explained(value, *, terms=None, **facts):
             "high.*3.00 times.*60.0% of the rows, which is more than.*For 2 classes",
             "wrong",
         ),
-        (0.5, {"worth": 0.5, "claimed_data": 0.05}, "low.*less than the average share", "wrong"),
+        (0.5, {"worth": 0.5, "claimed_data": 0.05}, "low.*less than the average member", "wrong"),
         (
             0.5,
             {"worth": 0.5, "measured_data": 0.05},

@@ -19,6 +19,7 @@ from fmfl_flower.ledger.extract import check_extract, make_extract
 from fmfl_flower.ledger.reading import read_entries
 from fmfl_flower.ledger.receipts import ReceiptBox
 from fmfl_flower.ledger.records import Round
+from fmfl_flower.ledger.summary import summarise
 
 PATIENCE_SECONDS = 900
 FMFL = (sys.executable, "-c", "from fmfl_flower.cli import main; main()")
@@ -67,6 +68,11 @@ class Deployment:
         folder = self.folder / "runs" / run
         entries = read_entries(folder) if (folder / "summary.json").exists() else ()
         return [entry for entry in entries if isinstance(entry, Round)]
+
+    def kept(self, run="run-1"):
+        """Return the hash of the model that the run delivered."""
+        number = summarise(self.folder / "runs" / run).measured_in_round
+        return self.rounds(run)[number - 1].model_hash
 
     def lines(self, silo, run="run-1"):
         return [line for entry in self.rounds(run) for line in entry.lines if line.silo == silo]

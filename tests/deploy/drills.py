@@ -20,7 +20,7 @@ HONEST = {"silo-1": 1, "silo-2": 2}
 def begin(deployment, *, rounds):
     """Start a run, and return its name once it is past round 2."""
     run = choose_run(deployment.folder / "runs", resume=False).name
-    deployment.start_run("--set", f"rounds={rounds}")
+    deployment.start_run("--set", f"rounds={rounds}", "--set", "compare.alone=false")
     deployment.wait_until(lambda: len(deployment.rounds(run)) >= 2)
     return run
 
@@ -55,7 +55,7 @@ def assert_sound(deployment, run, *, rounds):
         assert len(paid) == len(set(paid))
         assert account.held == 0
         assert Purse.load(state).runs[run_id].booked == account.paid
-        assert hashlib.sha256(final).hexdigest() == entries[-1].model_hash
+        assert hashlib.sha256(final).hexdigest() == deployment.kept(run)
 
 
 def test_a_killed_trainer_is_asked_again_and_misses_nothing(deployment):

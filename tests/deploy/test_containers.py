@@ -98,14 +98,16 @@ def test_accuracy_rises_and_only_the_cheater_is_suspended(deployment, run):
     first, *_, last = deployment.rounds()
 
     assert last.round == ROUNDS
-    assert last.metrics["accuracy"] > max(0.6, first.metrics["accuracy"] + 0.15)
+    assert summarise(run).accuracy > max(0.75, first.metrics["accuracy"])
+    compared = {silo.name for silo in summarise(run).silos if silo.alone is not None}
+    assert compared == {"silo-1", "silo-2", "joiner"}
     assert [silo.name for silo in summarise(run).silos if silo.status == "suspended"] == ["silo-3"]
     assert (run / "adapter/adapter_config.json").is_file()
     assert (run / "report.html").is_file()
 
 
 def test_honest_silos_hold_the_final_adapter_and_the_books_match_all_receipts(deployment, run):
-    found, final = verify(run), deployment.rounds()[-1].model_hash
+    found, final = verify(run), deployment.kept()
 
     assert found.offers["signed"] > 0
     assert found.offers["unsigned"] == 0
@@ -125,7 +127,7 @@ def test_a_silo_joins_in_mid_run_pays_for_progress_and_takes_its_adapter_out(dep
     assert [line.event for line in lines[:2]] == [Event.FIRST_CONTACT, Event.SERVED]
     assert {posting.kind for posting in lines[1].postings} == {"progress"}
     assert deployment.agreement("joiner", folder).purchases == purchases(lines)
-    assert final_hashes(folder) == [deployment.rounds()[-1].model_hash]
+    assert final_hashes(folder) == [deployment.kept()]
     [adapter] = folder.glob("adapters/*/adapter_model.safetensors")
     operators = deployment.folder / "runs/run-1/adapter" / adapter.name
     assert adapter.read_bytes() == operators.read_bytes()

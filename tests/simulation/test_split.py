@@ -89,7 +89,7 @@ def test_a_rare_class_is_judged_by_enough_rows_and_its_small_silo_keeps_most(see
 
 def test_a_class_too_rare_to_judge_by_is_named():
     cohort = cohort_of(Corpus(TASK, rows(range(1000), np.arange(1000) < 25), None, None))
-    assert "too few to judge by, of 1 of the 2 classes: 'rare' (4)" in str(cohort)
+    assert "too few to judge by: 'rare' (4)" in str(cohort)
 
 
 def test_a_few_texts_over_and_over_are_refused():
