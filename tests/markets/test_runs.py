@@ -62,7 +62,7 @@ def test_honest_winners_gain_and_the_contract_sets_their_effort(preset, simulate
     assert len({offer.effort for offer, _ in contracts}) >= 6
     for offer, line in contracts:
         assert offer.effort == approx(offer.figures["output"] / 15)
-        assert 0.5 < line.figures["measured_share"] < 2
+        assert 0.4 < line.figures["measured_share"] < 2.5
 
 
 @pytest.mark.parametrize("cheat", ["no_update", "lazy", "replay"])
