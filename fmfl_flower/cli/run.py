@@ -59,9 +59,8 @@ def run(
     from fmfl_flower.simulation.local import run_local
 
     logging.getLogger("flwr").setLevel(logging.WARNING)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # tidy up as after Ctrl-C
     try:
-        with _progress(settings.rounds) as note:
+        with _interruptible(), _progress(settings.rounds) as note:
             if engine is Engine.FLOWER:
                 from fmfl_flower.simulation.flower_engine import run_on_flower
 
@@ -76,6 +75,26 @@ def run(
         raise typer.Exit(INTERRUPTED) from None
     terminal = Console()
     print_summary(summary, folder, terminal if terminal.is_terminal else Console(width=140))
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """After Ctrl-C or SIGTERM, end in KeyboardInterrupt, whatever a library turned that into."""
+    caught = []
+
+    def interrupt(number: int, frame: object) -> None:
+        caught.append(number)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except Exception as error:
+        if caught:
+            raise KeyboardInterrupt from error
+        raise
 
 
 @contextmanager

@@ -183,6 +183,7 @@ class Driver:
         if self._state:
             self._federation.strategy_state = self._packed_state(self._state)
         entry = self.round.settle(model and _whole(model, self._model), note)
+        self._model = self.current  # frees the model that the round set out from
         log_round(entry, suspended_before=self._suspended, observing=self._setup.observe)
 
     def aggregate_evaluations(

@@ -121,7 +121,7 @@ def test_a_live_run_keeps_its_folder_and_ctrl_c_leaves_it_resumable(small_option
 
     os.kill(running.process.pid, signal.SIGINT)
     status, output = running.wait()
-    assert status == 130
+    assert status == 130, output
     assert f"fmfl run --resume --out {tmp_path}" in output
     assert "Traceback" not in output
     finish("verify", tmp_path)

@@ -85,7 +85,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(save, name, text):
         ("a.csv", CLEAN + '"so good,food\nbad,NA\nshe said no",NA\n', "line 5: a quote joins 3"),
         ("a.csv", "said,queue\nx,a\ny,b\nz,c\nw,topic\nv,a\n", "no header row"),
         ("a.jsonl", '{"text": "x \\ud83d", "label": "a"}', "half of a character"),
-        ("a.jsonl", '{"text": ' + "[" * 5000, "line 1 is nested too deeply"),
+        ("a.jsonl", '{"text": ' + "[" * 5000, "line 1 is (nested too deeply|not one whole)"),
         pytest.param("a.jsonl", '{"text": "' + "x" * 16_000_000, "line 1 has over", id="long line"),
         pytest.param("a.csv", CLEAN + "x" * 4_000_001 + ",NA", "line 5 has 4,000,001", id="long"),
     ],

@@ -83,9 +83,9 @@ def final_hashes(state):
 
 
 def purchases(lines):
-    """An honest silo buys each round after its first, except those that a secret draw audits."""
-    events = [line.event for line in lines[1:]]
-    assert {Event.SERVED} <= set(events) <= {Event.SERVED, Event.AUDITED}
+    """An honest silo buys every round but the run's first."""
+    events = [line.event for line in lines]
+    assert set(events[1:]) == {Event.SERVED}
     return events.count(Event.SERVED)
 
 
@@ -124,8 +124,8 @@ def test_a_silo_joins_in_mid_run_pays_for_progress_and_takes_its_adapter_out(dep
     lines, folder = deployment.lines("joiner"), exported(deployment, bundles["joiner"])
 
     assert len(lines) < ROUNDS
-    assert [line.event for line in lines[:2]] == [Event.FIRST_CONTACT, Event.SERVED]
-    assert {posting.kind for posting in lines[1].postings} == {"progress"}
+    assert lines[0].event is Event.SERVED  # its first contact goes just before that round's work
+    assert {posting.kind for line in lines for posting in line.postings} == {"progress"}
     assert deployment.agreement("joiner", folder).purchases == purchases(lines)
     assert final_hashes(folder) == [deployment.kept()]
     [adapter] = folder.glob("adapters/*/adapter_model.safetensors")
