@@ -30,10 +30,10 @@ COLOURS = {Status.ACTIVE: "green", Status.SUSPENDED: "red", Status.LEFT: "yellow
 
 
 def describe(entry: Round) -> str:
-    """Return a round in a few words, such as "5 served, 1 audited, accuracy 94.2%"."""
+    """Return a round in a few words, such as "5 served, 1 audited"."""
     counts = Counter(line.event for line in entry.lines)
     parts = [f"{counts[event]} {event}" for event in Event if counts[event]]
-    return ", ".join(filter(None, [*parts, _quality(**entry.metrics)]))
+    return ", ".join(parts)
 
 
 def print_summary(summary: Summary, folder: Path, console: Console) -> None:

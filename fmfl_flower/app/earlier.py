@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from fmfl_flower.errors import FmflError
 from fmfl_flower.settings import Settings
+from fmfl_flower.training.inventory import listed
 from fmfl_flower.training.jobs import Vector
 from fmfl_flower.training.settings import ModelSettings
 from fmfl_flower.training.task import TaskSpec
@@ -59,11 +60,8 @@ def earlier_adapter(folder: Path, trainer: "Trainer") -> tuple[Vector, list[str]
         raise FmflError(f"The adapter in {adapter} does not fit {trainer.model_settings.name}.")
     notes = []
     if added := [label for label in now if label not in rows]:
-        notes.append(f"The earlier model did not know these classes: {_listed(added)}.")
+        notes.append(f"The earlier model did not know these classes: {listed(added, most=10)}.")
     if lost := sorted(set(before) - set(now)):
-        notes.append(f"The data lacks these earlier classes, so they are dropped: {_listed(lost)}.")
+        names = listed(lost, most=10)
+        notes.append(f"The data lacks these earlier classes, so they are dropped: {names}.")
     return trainer.layout.pack(tensors), notes
-
-
-def _listed(labels: list[str], most: int = 10) -> str:
-    return ", ".join(labels[:most]) + (f" and {len(labels) - most} more" if labels[most:] else "")

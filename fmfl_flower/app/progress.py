@@ -16,7 +16,7 @@ class Progress:
     def line(self, entry: Round, validation: Mapping[str, float]) -> str:
         self._done += 1
         pace = (time.monotonic() - self._began) / self._done
-        parts = [describe(entry.model_copy(update={"metrics": {}}))]
+        parts = [describe(entry)]
         parts.append(f"validation loss {validation['loss']:.3f}")
         if "accuracy" in validation:
             parts[-1] += f" and accuracy {validation['accuracy']:.1%}"
